@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from scripts.postgres_server import PostgresServer
 from scripts.redis_server import RedisServer
 from scripts.workerd import LocalWorker
 
@@ -35,13 +36,20 @@ def shared_redis(tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="session")
+def shared_postgres():
+    """One server for the tests that leave it running. Each uses a namespace or a `new_database` of its own."""
+    with PostgresServer(settings={"fsync": "off", "shared_buffers": "32MB"}) as server:
+        yield server
+
+
 @pytest.fixture
 def store_url(request, tmp_path):
-    """Gives the URL of an empty store, of the kind "sqlite" or "redis"."""
+    """Gives the URL of an empty store, of the kind "sqlite", "redis" or "postgres"."""
 
     def url(kind):
         if kind == "sqlite":
             return f"sqlite:///{tmp_path}/runs.db"
-        return f"{request.getfixturevalue('shared_redis').url}?namespace={uuid.uuid4().hex}"
+        return f"{request.getfixturevalue(f'shared_{kind}').url}?namespace={uuid.uuid4().hex}"
 
     return url

@@ -1,10 +1,6 @@
 """Gets the peers and their servers, none of which the project's own environment holds."""
 
-import os
-import shutil
-import subprocess
 import sys
-from functools import cache
 from pathlib import Path
 
 from scripts.benchmarks._processes import output_of
@@ -34,20 +30,3 @@ def restate_server() -> Path:
     (server,) = folder.glob("node_modules/@restatedev/restate-server-*/bin/restate-server")
     server.chmod(0o755)
     return server
-
-
-@cache
-def postgres_programs() -> Path:
-    """The folder that holds `postgres`, `initdb` and `psql`."""
-    if _find_postgres() is None and os.geteuid() == 0 and shutil.which("apt-get"):
-        unattended = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
-        for request in (["update"], ["install", "--no-install-recommends", "postgresql"]):
-            subprocess.run(["apt-get", "-qq", *request], env=unattended, stdout=sys.stderr, check=True)
-    return _find_postgres() or sys.exit(
-        "The peers need Postgres. Run `sudo apt-get install postgresql`, then this again."
-    )
-
-
-def _find_postgres() -> Path | None:
-    found = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
-    return None if found is None else Path(found).resolve().parent

@@ -6,13 +6,14 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 from unittest.mock import patch
 
-from scripts.benchmarks._install import postgres_programs, restate_server
+from scripts.benchmarks._install import restate_server
 from scripts.benchmarks._measure import check
 from scripts.benchmarks._processes import background, output_of, scratch_folder
+from scripts.install_postgres import postgres_programs
 from scripts.ports import LOOPBACK, free_port
+from scripts.postgres_server import PostgresServer
 from scripts.redis_server import RedisServer
 
 _TIME_A_COMMIT = """
@@ -55,23 +56,9 @@ def _redis(folder: Path) -> Iterator[str]:
 
 @contextmanager
 def _postgres(folder: Path) -> Iterator[str]:
-    programs, data, log, port = postgres_programs(), folder / "data", folder / "postgres.log", free_port()
-    data.mkdir()
-    options: dict[str, Any] = {"cwd": data}
-    if os.geteuid() == 0:  # Postgres refuses to run as root.
-        os.chown(data, 65534, 65534)
-        options |= {"user": 65534, "group": 65534, "extra_groups": []}
-    creation = ["--no-sync", "--auth=trust", "--username=benchmark", "--encoding=UTF8", "--locale=C"]
-    output_of(programs / "initdb", *creation, data, **options)
-    address = ["-h", LOOPBACK, "-p", str(port), "-k", ""]
-    ready = b"ready to accept connections"
-    with (
-        background(
-            programs / "postgres", "-D", data, *address, log=log, is_ready=lambda: ready in log.read_bytes(), **options
-        ),
-        patch.dict(os.environ, PATH=f"{programs}{os.pathsep}{os.environ['PATH']}"),  # absurdctl runs psql
-    ):
-        yield f"postgresql://benchmark@{LOOPBACK}:{port}/postgres"
+    path = f"{postgres_programs()}{os.pathsep}{os.environ['PATH']}"  # absurdctl runs psql
+    with PostgresServer() as server, patch.dict(os.environ, PATH=path):
+        yield server.url
 
 
 @contextmanager
