@@ -12,12 +12,13 @@ RESTATE_SERVER = "@restatedev/restate-server@1.8.1"
 
 def peers_python() -> Path:
     """The running interpreter, in an environment that has the peers."""
+    packages = [*PEER_PACKAGES, "psycopg[binary]", "pydantic"]
 
     def install(folder: Path) -> None:
         run_uv("venv", "--relocatable", "--python", sys.executable, folder)
-        run_uv("pip", "install", "--compile-bytecode", "--python", folder, *PEER_PACKAGES, "psycopg[binary]")
+        run_uv("pip", "install", "--compile-bytecode", "--python", folder, *packages)
 
-    return cached_folder("peers", [*PEER_PACKAGES, sys.version], install) / "bin/python"
+    return cached_folder("peers", [*packages, sys.version], install) / "bin/python"
 
 
 def restate_server() -> Path:

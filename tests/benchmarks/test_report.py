@@ -31,9 +31,10 @@ def test_a_verdict_follows_the_comparison():
 
 def test_the_best_peer_is_chosen_for_each_workload_and_is_never_flarestep():
     found = {target.what: (target.measured, target.verdict) for target in peers.targets(RESULTS)}
-    assert found["flarestep, SQLite: W1 / the best peer"] == (4, "met")
+    assert found["flarestep, SQLite: W1 / the best peer"] == (4, "**missed**")
     assert found["flarestep, SQLite: W2 / the best peer"] == (3.75, "**missed**")
-    assert found["flarestep, SQLite: W3 / the best peer"] == (0.4, "met")
+    assert found["flarestep, SQLite: W3 / the best peer"] == (0.4, "**missed**")
+    assert found["flarestep, SQLite: W3 / DBOS on SQLite"] == (pytest.approx(1 / 6), "met")
     assert found["flarestep, SQLite: W2 / DBOS on SQLite"] == (15, "met")
     assert found["flarestep, Redis: W1 / the best peer"] == (None, "not measured")
 

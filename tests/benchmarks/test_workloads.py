@@ -12,9 +12,10 @@ def column(table, name):
     return [row[table.columns.index(name)] for row in table.rows]
 
 
-def test_the_three_workloads_run_on_both_stores(tmp_path):
+def test_the_workloads_run_on_both_stores(tmp_path):
     tables = run(peers, tmp_path, "flarestep-sqlite", "flarestep-redis", "plain", "apart", "sync")
-    assert [table.columns for table in tables] == [["System", "W1 steps/s", "W2 runs/s", "W3 ms"]] * 3
+    usual = ["System", "W1 steps/s", "W2 runs/s", "W3 ms"]
+    assert [table.columns for table in tables] == [[*usual, "W4 runs/s"], usual, usual]
     assert [column(table, "System") for table in tables] == [["flarestep, SQLite", "flarestep, Redis"]] * 3
 
 

@@ -1,14 +1,27 @@
-"""One module for each system. All run the same workflow, whose steps return 1, 2, 3... and which returns their sum."""
+"""One module for each system. All run the same two workflows.
+
+The steps of the chain return 1, 2, 3... and it returns their sum. `_order` describes the other.
+"""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
-Producer: TypeAlias = Callable[[int, int], Awaitable[list[int]]]
-"""Dispatches so many runs of so many steps, each acknowledged before the next is sent, then reads their results."""
+from scripts.benchmarks.systems._order import Order, Stage
 
 QUEUE_POLL_SECONDS = 0.01
+ORDER_POLL_SECONDS = 0.1  # many producers that polled more often would slow the worker in their process
+
+
+class Producer(NamedTuple):
+    """Each dispatch is acknowledged before the same producer sends its next. The results are read after the last."""
+
+    chains: Callable[[int, int], Awaitable[list[int]]]
+    """Dispatches so many runs of so many steps."""
+    orders: Callable[[Sequence[Sequence[Order]]], Awaitable[list[list[Stage]]]]
+    """Each list of orders has a producer of its own, and they work at the same time."""
 
 
 class System(Protocol):
@@ -24,5 +37,11 @@ def result_poll_seconds(runs: int, steps: int) -> float:
     return 0.001 if runs * steps == 1 else 0.01
 
 
-def in_thread(produce: Callable[[int, int], list[int]]) -> Producer:
-    return lambda runs, steps: asyncio.to_thread(produce, runs, steps)
+def in_threads(chains: Callable[[int, int], list[int]], orders: Callable[[Sequence[Order]], list[Stage]]) -> Producer:
+    def place(shares: Sequence[Sequence[Order]]) -> list[list[Stage]]:
+        with ThreadPoolExecutor(len(shares)) as threads:
+            return list(threads.map(orders, shares))
+
+    return Producer(
+        lambda runs, steps: asyncio.to_thread(chains, runs, steps), lambda shares: asyncio.to_thread(place, shares)
+    )

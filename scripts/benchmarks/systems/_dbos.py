@@ -6,15 +6,16 @@ Its steps are always plain functions: async ones add a hop to a thread for each 
 
 import asyncio
 import sqlite3
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, closing
-from functools import partial
 from typing import Any
 
 from dbos import DBOS, DBOSClient
 
 from scripts.benchmarks._measure import check
-from scripts.benchmarks.systems import QUEUE_POLL_SECONDS, Producer, in_thread, result_poll_seconds
+from scripts.benchmarks.systems import ORDER_POLL_SECONDS, QUEUE_POLL_SECONDS, Producer, in_threads, result_poll_seconds
+from scripts.benchmarks.systems import _order as shop
+from scripts.benchmarks.systems._order import Order, Stage, blocking
 
 _QUEUE = "benchmark"
 
@@ -29,13 +30,33 @@ def _chain(steps: int) -> int:
     return sum(_echo(number) for number in range(1, steps + 1))
 
 
-def _produce(enqueue: Callable[[int], Any], runs: int, steps: int) -> list[int]:
-    handles = [enqueue(steps) for _ in range(runs)]
-    return [handle.get_result(polling_interval_sec=result_poll_seconds(runs, steps)) for handle in handles]
+_price, _pass_on, _charge = (DBOS.step()(blocking(work)) for work in (shop.price, shop.pass_on, shop.charge))
 
 
-def _enqueue_and_wake(steps: int) -> Any:
-    handle = DBOS.enqueue_workflow(_QUEUE, _chain, steps)
+@DBOS.workflow(name="order")
+def _order(order: Order) -> Stage:
+    stage: Stage = _price(order)
+    for service in shop.BEFORE_THE_CHARGE:
+        stage = _pass_on(service, stage)
+    stage = _charge(order, stage)
+    for service in shop.AFTER_THE_CHARGE:
+        stage = _pass_on(service, stage)
+    return stage
+
+
+def _producer(enqueue: Callable[[str, Any], Any]) -> Producer:
+    def results(name: str, payloads: Sequence[Any], poll_seconds: float) -> list[Any]:
+        handles = [enqueue(name, payload) for payload in payloads]
+        return [handle.get_result(polling_interval_sec=poll_seconds) for handle in handles]
+
+    return in_threads(
+        lambda runs, steps: results("chain", [steps] * runs, result_poll_seconds(runs, steps)),
+        lambda orders: results("order", orders, ORDER_POLL_SECONDS),
+    )
+
+
+def _enqueue_and_wake(name: str, payload: Any) -> Any:
+    handle = DBOS.enqueue_workflow(_QUEUE, _chain if name == "chain" else _order, payload)
     DBOS.wake_queue(_QUEUE)
     return handle
 
@@ -54,7 +75,7 @@ def _launch(url: str) -> None:
 async def worker(url: str, sync_steps: bool) -> AsyncIterator[Producer]:
     await asyncio.to_thread(_launch, url)
     try:
-        yield in_thread(partial(_produce, _enqueue_and_wake))
+        yield _producer(_enqueue_and_wake)
     finally:
         await asyncio.to_thread(DBOS.destroy)
 
@@ -63,7 +84,6 @@ async def worker(url: str, sync_steps: bool) -> AsyncIterator[Producer]:
 async def producer(url: str) -> AsyncIterator[Producer]:
     client = DBOSClient(system_database_url=url)
     try:
-        enqueue = partial(client.enqueue, {"queue_name": _QUEUE, "workflow_name": "chain"})
-        yield in_thread(partial(_produce, enqueue))
+        yield _producer(lambda name, payload: client.enqueue({"queue_name": _QUEUE, "workflow_name": name}, payload))
     finally:
         client.destroy()

@@ -5,7 +5,7 @@ import asyncio
 import json
 import logging
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
 from functools import partial
 from http.client import HTTPConnection
@@ -14,7 +14,9 @@ from urllib.parse import urlsplit
 
 import restate
 
-from scripts.benchmarks.systems import Producer, in_thread
+from scripts.benchmarks.systems import Producer, in_threads
+from scripts.benchmarks.systems import _order as shop
+from scripts.benchmarks.systems._order import Order, Stage, awaiting
 from scripts.ports import LOOPBACK, free_port, is_listening
 
 
@@ -33,6 +35,19 @@ def _app(sync_steps: bool) -> Any:
     async def chain(ctx: restate.Context, steps: int) -> int:
         return sum([await ctx.run_typed("echo", echo, number=number) for number in range(1, steps + 1)])
 
+    price, pass_on, charge = map(awaiting, (shop.price, shop.pass_on, shop.charge))
+
+    @service.handler()
+    async def order(ctx: restate.Context, order: Order) -> Stage:
+        options = restate.RunOptions(type_hint=Stage)
+        stage: Stage = await ctx.run_typed("price", price, options, order)
+        for name in shop.BEFORE_THE_CHARGE:
+            stage = await ctx.run_typed(name, pass_on, options, name, stage)
+        stage = await ctx.run_typed("charge", charge, options, order, stage)
+        for name in shop.AFTER_THE_CHARGE:
+            stage = await ctx.run_typed(name, pass_on, options, name, stage)
+        return stage
+
     return restate.app([service])
 
 
@@ -49,11 +64,21 @@ def _request(connection: HTTPConnection, path: str, body: object = None) -> Any:
     return json.load(reply)
 
 
-def _produce(ingress: HTTPConnection, runs: int, steps: int) -> list[int]:
-    if runs == 1:
-        return [_request(ingress, "/Benchmark/chain", steps)]
-    ids = [_request(ingress, "/Benchmark/chain/send", steps)["invocationId"] for _ in range(runs)]
+def _results(ingress: HTTPConnection, handler: str, payloads: Sequence[object]) -> list[Any]:
+    if len(payloads) == 1:
+        return [_request(ingress, f"/Benchmark/{handler}", payloads[0])]
+    ids = [_request(ingress, f"/Benchmark/{handler}/send", payload)["invocationId"] for payload in payloads]
     return [_request(ingress, f"/restate/invocation/{run}/attach") for run in ids]
+
+
+def _chains(ingress: HTTPConnection, runs: int, steps: int) -> list[int]:
+    return _results(ingress, "chain", [steps] * runs)
+
+
+def _orders(url: str, orders: Sequence[Order]) -> list[Stage]:
+    with closing(HTTPConnection(urlsplit(url).netloc)) as ingress:
+        payloads = [order.model_dump(mode="json") for order in orders]
+        return list(map(Stage.model_validate, _results(ingress, "order", payloads)))
 
 
 @asynccontextmanager
@@ -72,4 +97,4 @@ async def worker(url: str, sync_steps: bool) -> AsyncIterator[Producer]:
 @asynccontextmanager
 async def producer(url: str) -> AsyncIterator[Producer]:
     with closing(HTTPConnection(urlsplit(url).netloc)) as ingress:
-        yield in_thread(partial(_produce, ingress))
+        yield in_threads(partial(_chains, ingress), partial(_orders, url))
