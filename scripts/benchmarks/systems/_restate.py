@@ -35,7 +35,7 @@ def _app(sync_steps: bool) -> Any:
     async def chain(ctx: restate.Context, steps: int) -> int:
         return sum([await ctx.run_typed("echo", echo, number=number) for number in range(1, steps + 1)])
 
-    price, pass_on, charge = map(awaiting, (shop.price, shop.pass_on, shop.charge))
+    price, pass_on, charge = awaiting(shop.price), awaiting(shop.pass_on), awaiting(shop.charge)
 
     @service.handler()
     async def order(ctx: restate.Context, order: Order) -> Stage:
