@@ -99,16 +99,20 @@ class _AwaitedChild:
     async def start(self, build: Callable[[], Envelope]) -> bool | None:
         """True if the child had ended already, as after a restart. None if the record is of another call."""
 
-        async def create() -> bool:
+        async def create() -> list[bool | str]:
             (is_new,) = await _create(self._replay, [build()])
-            return not is_new and (await self._replay.services.adapter.status(self._child)).state.finished
+            has_ended = not is_new and (await self._replay.services.adapter.status(self._child)).state.finished
+            return [has_ended, self._child.instance_id]  # the id is for those who read the history
 
         starting = dataclasses.replace(self._call, codec=PLAIN)
         step = Step(self._scope, StepSpec(starting, Invocation(create, (), True, _TIMEOUT), _START_RETRY))
         undo = UndoCall(self._cancel, self._is_awaited, _READ_RETRY.attempts, _TIMEOUT, self._has_ended_unseen)
         handed = StepCall(self._key.text, step.attempt, _START_RETRY.attempts, _TIMEOUT, False, undo)
         text = await self._scope.gate.step(self._key, handed)
-        return bool(await step.deliver(text)) if await step.stands(text) else None
+        if not await step.stands(text):
+            return None
+        started = await step.deliver(text)
+        return bool(started[0] if isinstance(started, list) else started)  # version 1 kept no id
 
     def _is_awaited(self, record: str | None) -> bool:
         return not self._child_has_ended and kind_of(record) != "failure"

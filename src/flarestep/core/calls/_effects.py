@@ -22,7 +22,7 @@ from flarestep.core.calls._permits import OwnPermitError
 from flarestep.core.calls._steps import Step, StepSpec
 from flarestep.core.model._answers import Done, NotDone
 from flarestep.core.model._failure import Failure
-from flarestep.core.model._holds import Explanation, resolve_key, turn_key
+from flarestep.core.model._holds import EXPECTS, Explanation, resolve_key, turn_key
 from flarestep.core.model._keys import Role, StepKey
 from flarestep.core.model._records import Record, kind_of, read_record, write_failure
 from flarestep.core.ports import Postponed, StepCall, TryAgain, UndoCall, UndoFailed
@@ -79,7 +79,7 @@ class _Effect:
             if step.permit is not None:
                 await step.permit.release()
             doubt = Failure(_INTERRUPTED, "The process stopped before the result was stored.", step.name)
-            return write_failure(doubt, self._replay.now(), "doubt", claimed_for)
+            return self._record_doubt(doubt, claimed_for)
         try:
             current = step.current(firing - self._postponements)
             return await step.record_value(await step.invoke(self._replay, current, self._spec.body))
@@ -93,7 +93,13 @@ class _Effect:
             doubt = step.unfit(error, firing)
         except Exception as error:
             doubt = Failure.capture(error, step.name, firing)
-        return write_failure(doubt, self._replay.now(), "doubt", step.fingerprint)
+        return self._record_doubt(doubt, step.fingerprint)
+
+    def _record_doubt(self, doubt: Failure, fingerprint: str) -> str:
+        """It says what shape the result has, since an operator may have to give that."""
+        attributes = {EXPECTS: shape} if (shape := self._step.call.codec.shape) else {}
+        doubt = dataclasses.replace(doubt, attributes=attributes)
+        return write_failure(doubt, self._replay.now(), "doubt", fingerprint)
 
     def _put_off(self, failure: Failure, millis: int) -> str:
         """A failure says that nothing happened, so no crash from here on leaves this firing in doubt."""
@@ -123,7 +129,7 @@ class _Effect:
                     continue
             if (doubt := _doubt_in(text)) is None:
                 return await step.deliver(text, self._firing_key(firing))
-            failure = doubt.failure
+            failure = dataclasses.replace(doubt.failure, attributes={})
             self._has_hung = failure.type == BodyStillRunning.__name__
             self._crashes += failure.type == _INTERRUPTED
             self._errors += failure.type != _INTERRUPTED

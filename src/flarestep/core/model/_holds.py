@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 from flarestep.core.model._failure import Failure
@@ -15,6 +15,9 @@ HoldState: TypeAlias = Literal[
     "in-flight", "unresolved", "undecodable", "diverged", "arguments", "undo", "bug", "limit", "coordinator"
 ]
 AnswerKind: TypeAlias = Literal["done", "not-done", "keep"]
+
+EXPECTS = "expects"
+"""The attribute of an effect's doubt that holds the shape of its result."""
 
 _DEPLOY = {
     "undecodable": "Deploy code that reads what was stored",
@@ -67,6 +70,8 @@ class Hold:
     """The answers that other holds in this state take, but not this one."""
     traceback: str = ""
     """That of a bug."""
+    expects: str = field(default="", compare=False)
+    """The shape of the result that a `Done` needs. That of an effect in doubt is in its history."""
 
     @property
     def blocks(self) -> bool:
@@ -130,6 +135,7 @@ class Explanation(NamedTuple):
     reason: str = ""
     refuses: tuple[AnswerKind, ...] = ()
     traceback: str = ""
+    expects: str = ""
 
     @classmethod
     def of_bug(cls, bug: Failure, more: str = "") -> Explanation:
@@ -140,7 +146,8 @@ class Explanation(NamedTuple):
 
     @classmethod
     def from_dict(cls, facts: dict[str, Any]) -> Explanation:
-        return cls(facts.get("reason", ""), tuple(facts.get("refuses", ())), facts.get("traceback", ""))
+        texts = {name: facts.get(name, "") for name in ("reason", "traceback", "expects")}
+        return cls(refuses=tuple(facts.get("refuses", ())), **texts)
 
     def to_json(self) -> str:
         return dumps(self._asdict())

@@ -18,6 +18,7 @@ from flarestep.core.values._names import MAX_STEP_NAME_LENGTH, check_text, diges
 Kind: TypeAlias = Literal["step", "sleep", "wait"]
 
 _ESCAPES = str.maketrans({"%": "%25", "/": "%2F", "#": "%23", "@": "%40"})
+_ESCAPED = re.compile("%(25|2F|23|40)")
 _LONGEST_PATH = MAX_STEP_NAME_LENGTH - 56  # the rest is room for roles
 _SHORTENED = "%~"
 _PATH = re.compile(r"(.*/)?(.*?)(?:#([2-9]|[1-9]\d+))?", re.DOTALL)
@@ -73,6 +74,7 @@ class Role(StrEnum):
     BLOCK = "block"
     WHY = "why"
     ANSWER = "answer"
+    MISFIT = "misfit"  # the result in an answer was not of the step's type
 
     # The run as a whole.
     PAYLOAD = "payload"
@@ -91,6 +93,14 @@ _PLACES = (Role.AGAIN, Role.ANEW, Role.EARLY)
 @lru_cache(maxsize=512)
 def escape_name(name: str) -> str:
     return check_text(name, "step name", MAX_STEP_NAME_LENGTH).translate(_ESCAPES)
+
+
+def unescape(path: str) -> str:
+    """A path, or a name in it, as the workflow's code wrote it."""
+    if "%" not in path:
+        return path
+    start, is_shortened, _ = path.partition(_SHORTENED)
+    return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), start) + "…" * bool(is_shortened)
 
 
 class StepKey:

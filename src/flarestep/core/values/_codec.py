@@ -14,6 +14,7 @@ from flarestep.core.values._errors import InvalidInputError, show
 from flarestep.core.values._json import MAX_DEPTH, check_limits, dumps, loads
 from flarestep.core.values._misfit import describe_misfit
 from flarestep.core.values._nesting import is_deeper_than
+from flarestep.core.values._shapes import shape_of
 from flarestep.core.values.exact._difference import everything_in, first_difference, first_obstacle
 from flarestep.core.values.exact._gaps import Gaps
 from flarestep.core.values.exact._layout import SCALARS, Layout
@@ -55,6 +56,11 @@ class Codec:
     def is_plain(self) -> bool:
         """If so, no text needs a pin."""
         return True
+
+    @property
+    def shape(self) -> str:
+        """What its JSON looks like, for a person who has to write it. Empty if anything goes."""
+        return ""
 
     def _write(self, value: Any) -> str:
         return pydantic_core.to_json(value).decode()
@@ -136,6 +142,10 @@ class _TypedCodec(Codec):
     @property
     def is_plain(self) -> bool:
         return self._adapter.core_schema["type"] in ("int", "float", "str", "bool", "none")
+
+    @property
+    def shape(self) -> str:
+        return shape_of(self._adapter)
 
     def _write(self, value: Any) -> str:
         encoded, layout = self._dump(value), self._layout

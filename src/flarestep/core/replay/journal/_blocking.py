@@ -88,7 +88,7 @@ class OpenHold:
 
     def __init__(self, blocker: Blocker, key: StepKey, why: Explanation, codec: Codec) -> None:
         self._blocker, self._key, self._codec = blocker, key, codec
-        self._explanation = why.to_json()
+        self._explanation = why._replace(expects=codec.shape).to_json()
         hold = hold_at(key.text, {answer_address(key): self._explanation})
         assert hold is not None
         self._hold, self._is_announced = dataclasses.replace(hold, reason=why.reason), False
@@ -121,6 +121,8 @@ class OpenHold:
             LOGGER.warning(
                 'The result given for step "%s" of %s does not fit: %s.', hold.step, self._blocker.run, error
             )
+            if not journal.has(self.next_wait):  # so that whoever answered can learn what was wrong
+                await journal.write(wait.plus(Role.MISFIT), self._codec.describe_misfit(json))
             return None, ""
         return kind if kind in hold.answers else None, json
 
