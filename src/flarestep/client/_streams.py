@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from flarestep.client._locate import at_either_id
@@ -14,6 +15,7 @@ from flarestep.core.sharing._port import coordinator_of
 from flarestep.core.sharing._stream import CountRestart, Read, stream_key
 from flarestep.core.values._errors import InvalidInputError, NotFoundError, SendError, show, unsupported
 from flarestep.core.values._json import loads
+from flarestep.core.values._sealed import is_sealed, unreadable
 
 _SHORTEST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.1, 2.0  # an item ends a wait at once, but the run's end does not
 _OUTAGE_PATIENCE_SECONDS = 600.0
@@ -56,11 +58,18 @@ async def read_page(adapter: Adapter, run: RunAddress, after: int, wait_seconds:
             "Use the URL of the dispatch endpoint of such a Worker."
         )
     if items := await coordinator.ask(stream_key(run), Read(after), wait_seconds=wait_seconds):
-        return Page(items)
+        return Page(_readable(run, items))
     if not (await adapter.status(run)).state.finished:
         return Page([])
     items = await coordinator.ask(stream_key(run), Read(after))  # those that came just before the end
-    return Page(items or [], not items)
+    return Page(_readable(run, items or []), not items)
+
+
+def _readable(run: RunAddress, items: list[tuple[int, str]]) -> list[tuple[int, str]]:
+    """Those before the first that is still sealed."""
+    if items and is_sealed(items[0][1]):
+        raise unreadable(f"Item {items[0][0]} of the stream of {run}", items[0][1])
+    return list(takewhile(lambda item: not is_sealed(item[1]), items))
 
 
 async def follow(

@@ -15,6 +15,7 @@ from flarestep.core.replay._logging import LOGGER
 from flarestep.core.values._codec import PLAIN, Codec, UnfitValueError, codec_for
 from flarestep.core.values._errors import InvalidInputError, NotFoundError
 from flarestep.core.values._json import byte_size
+from flarestep.core.values._sealed import is_sealed, key_id_of, why_unreadable
 
 T = TypeVar("T")
 
@@ -24,7 +25,8 @@ NO_BLOB_STORE = "Configure a blob store (blobs= on Runtime, an R2 binding named 
 
 async def put_blob(blobs: BlobStore, instance_id: str, text: str) -> str:
     # Keyed by content, so a slow attempt that has lost its lease cannot overwrite the value that was recorded.
-    key = f"{instance_id}/{hashlib.sha256(text.encode()).hexdigest()}"
+    own_hash = blobs.hash_of(instance_id, text) if hasattr(blobs, "hash_of") else None  # as an encrypted store has
+    key = f"{instance_id}/{own_hash or hashlib.sha256(text.encode()).hexdigest()}"
     await _persist(lambda: blobs.put(key, text))
     return key
 
@@ -32,7 +34,9 @@ async def put_blob(blobs: BlobStore, instance_id: str, text: str) -> str:
 async def get_blob(blobs: BlobStore | None, key: str) -> str:
     if blobs is None:
         raise UnfitValueError(f"it is in the blob {key}. {NO_BLOB_STORE}")
-    return await _persist(lambda: blobs.get(key))
+    if is_sealed(text := await _persist(lambda: blobs.get(key))):
+        raise UnfitValueError(f"the blob {key} {why_unreadable(key_id_of(text))}")
+    return text
 
 
 async def _persist(request: Callable[[], Awaitable[T]]) -> T:

@@ -14,6 +14,8 @@ from flarestep.core.replay._endings import Endings
 from flarestep.core.replay._scope import Scope
 from flarestep.core.replay.journal._journal import constant
 from flarestep.core.values._errors import InvalidInputError
+from flarestep.core.values._json import dumps
+from flarestep.core.values._sealed import MAX_SEALED_BYTES, check_sealed_size
 
 
 def next_envelope(envelope: Envelope, payload_json: str, now: int) -> Envelope:
@@ -45,6 +47,8 @@ def write_state(scope: Scope, state: Any) -> str:
     try:
         text = replay.workflow.write_payload(state)
         next_envelope(replay.envelope, text, replay.now()).check_size()
+        if replay.services.max_value_bytes == MAX_SEALED_BYTES:
+            check_sealed_size(dumps(replay.envelope.metadata) + text, "state, with the run's metadata,")
     except InvalidInputError as error:
         raise InvalidInputError(f"The {replay} cannot continue as new with that state. {error}") from None
     return text

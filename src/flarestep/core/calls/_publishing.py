@@ -55,7 +55,7 @@ async def publish(scope: Scope, text: str | None) -> None:
     if text is None:
         return
     replay = scope.replay
-    uses, identity = _outlet_of(replay).uses, digest(scope.prefix, text)
+    uses, identity = _outlet_of(replay).uses, digest(scope.prefix, replay.services.digest_key + text)
     uses[identity] += 1
     if scope.gate.has_lost or _is_behind(scope):
         return

@@ -23,7 +23,7 @@ from flarestep.core.replay.tasks._blame import blame, error_from
 from flarestep.core.sharing._limit import Limit
 from flarestep.core.values._codec import TooDeepError, UnfitValueError
 from flarestep.core.values._errors import InvalidInputError, NonRetryableError
-from flarestep.core.values._json import MAX_VALUE_BYTES, byte_size, dumps, loads
+from flarestep.core.values._json import byte_size, dumps, loads
 from flarestep.core.values._retry import CRASH_ALLOWANCE, Retry
 from flarestep.core.values._retry_after import RetryAfter
 from flarestep.core.values._signatures import is_async
@@ -133,11 +133,11 @@ class Step:
         except UnfitValueError as error:
             remedy = "Return the declared type" if codec.typed else "Annotate the function's result or pass returns="
             raise UnfitValueError(f"{error}. {remedy}, and leave secrets out") from None
-        if len(text) * 4 <= MAX_VALUE_BYTES or (size := byte_size(text)) <= MAX_VALUE_BYTES:
+        if len(text) * 4 <= (limit := replay.services.max_value_bytes) or (size := byte_size(text)) <= limit:
             record = write_record("value", text, now := replay.now(), self.fingerprint)
         elif replay.services.blobs is None:
             raise UnfitValueError(
-                f"it is {size:,} bytes as JSON and the limit is {MAX_VALUE_BYTES:,} (1 MiB less its wrapping). "
+                f"it is {size:,} bytes as JSON and the limit is {limit:,} (1 MiB less its wrapping). "
                 f"{NO_BLOB_STORE}, or return less"
             )
         else:

@@ -56,13 +56,21 @@ class Failure:
     """Whether it is a programming error, such as a `NameError`, which blocks a run and undoes nothing."""
     typed_attributes: dict[str, list[Any]] = field(default_factory=dict, repr=False)
     """What it takes to rebuild the attributes that are not plain JSON."""
+    sealed: str = field(default="", repr=False)
+    """All the rest, encrypted, in a failure that is stored or that could not be opened."""
 
     def __str__(self) -> str:
         where = f'Step "{self.step}" failed: ' if self.step else ""
         is_missing = self.undo is not None and self.undo.type == "UndoMissing"  # its message says which have run
         lead = "then an undo was missing" if is_missing else "then an undo failed, and earlier ones did not run"
         undo = f"; {lead}. {self.undo}" if self.undo else ""
-        return f"{where}{self.type}{': ' if self.message else ''}{self.message}{undo}"
+        return (
+            f"{where}{self.type}{': ' if self.message else ''}{self.message}{' (encrypted)' * bool(self.sealed)}{undo}"
+        )
+
+    def outline(self) -> Failure:
+        """Its names alone, which may be stored and logged in clear."""
+        return Failure(self.type, "", self.step, undo=self.undo and self.undo.outline())
 
     @classmethod
     def capture(

@@ -10,10 +10,12 @@ from flarestep.core.model._failure import Failure
 from flarestep.core.model._keys import Role, StepKey
 from flarestep.core.values._json import dumps, loads
 from flarestep.core.values._names import digest
+from flarestep.core.values._sealed import KEYS_VARIABLE, is_sealed, key_id_of, why_unreadable
 
 HoldState: TypeAlias = Literal[
-    "in-flight", "unresolved", "undecodable", "diverged", "arguments", "undo", "bug", "limit", "coordinator"
-]
+    "in-flight", "unresolved", "undecodable", "diverged", "arguments", "undo", "bug", "limit", "coordinator",
+    "key", "altered",
+]  # fmt: skip
 AnswerKind: TypeAlias = Literal["done", "not-done", "keep"]
 
 EXPECTS = "expects"
@@ -27,6 +29,8 @@ _DEPLOY = {
     "bug": "Deploy a fix",
     "limit": "Raise limits.steps in wrangler.toml, which needs a paid plan, together with max_steps, and deploy",
     "coordinator": "Add the Coordinator class and its binding, which `flarestep check` prints, and deploy",
+    "key": f"Give every worker that key in {KEYS_VARIABLE}",
+    "altered": "Restore it from a backup",
 }
 _MEANINGS: dict[tuple[str, AnswerKind], str] = {
     ("unresolved", "done"): "if it took effect",
@@ -41,6 +45,7 @@ _MEANINGS: dict[tuple[str, AnswerKind], str] = {
     ("arguments", "keep"): "to keep the stored results under that name",
     ("undo", "keep"): "to leave the step as it is and undo the others",
 }
+_ANY_KEY = "any"
 _SPELLINGS = {"done": "Done(result)", "not-done": "NotDone()", "keep": "Keep()"}
 
 
@@ -57,6 +62,8 @@ class Hold:
     - `bug`: the run would have ended on a programming error.
     - `limit`: the run has used all the steps that Cloudflare allows it.
     - `coordinator`: the run needs a coordinator, and its Worker has none.
+    - `key`: the run's data is encrypted with a key that the worker lacks.
+    - `altered`: the run's encrypted data is not as it was written.
     """
 
     step: str
@@ -81,6 +88,11 @@ class Hold:
     def awaits_code(self) -> bool:
         """Whether a deploy can mend it."""
         return self.state in _DEPLOY
+
+    @property
+    def is_unreadable(self) -> bool:
+        """Whether it is there for encrypted data that cannot be opened."""
+        return self.state in ("key", "altered")
 
     @property
     def answers(self) -> dict[AnswerKind, str]:
@@ -113,6 +125,16 @@ class Hold:
 def block_key(step: StepKey, state: HoldState, occasion: object) -> StepKey:
     """`occasion` keeps a late answer from reaching a block that recurs after the run has moved on."""
     return step.plus(Role.BLOCK, f"-{state}-{occasion}", "wait")
+
+
+def unreadable_key(name: str, key_id: str | None) -> StepKey:
+    """For the step or wait of this name, whose data is still sealed. With no key, there is no explanation to store.
+
+    `key_id` is None if the data has been altered, and empty if it is the store that asks for a key.
+    """
+    step = StepKey.parse(name)
+    step = StepKey.parse(step.path) if step.path else StepKey.of_run(Role.WORKFLOW if name else Role.PAYLOAD)
+    return block_key(step, "altered", "data") if key_id is None else block_key(step, "key", key_id or _ANY_KEY)
 
 
 def resolve_key(step: StepKey, firing: int, doubted_at: int) -> StepKey:
@@ -177,8 +199,18 @@ def hold_at(name: str, explanations: Mapping[str, str] = {}) -> Hold | None:
         )
     if (state := "undecodable" if role == Role.STALE else rest.partition("-")[0]) not in _DEPLOY:
         return None
-    explanation = Explanation.from_dict(loads(explanations.get(address, "{}")))
+    explanation = _explain(state, rest.partition("-")[2], explanations.get(address))
     return Hold(step.text, cast(HoldState, state), 0, address, *explanation)
+
+
+def _explain(state: str, occasion: str, stored: str | None) -> Explanation:
+    if stored is not None and is_sealed(stored):
+        return Explanation(f"The reason {why_unreadable(key_id_of(stored))}.")
+    if stored is not None or state not in ("key", "altered"):
+        return Explanation.from_dict(loads(stored or "{}"))
+    if occasion == _ANY_KEY:
+        return Explanation("The store is encrypted with a key, and the worker has none.")
+    return Explanation(f"What is stored for it {why_unreadable(occasion if state == 'key' else None)}.")
 
 
 def holds_among(pending_names: Iterable[str], explanations: Mapping[str, str] = {}) -> tuple[Hold, ...]:

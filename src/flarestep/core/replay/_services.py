@@ -1,12 +1,13 @@
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from flarestep.core.ports import Adapter, BlobStore
 from flarestep.core.replay._interceptor import Interceptor
 from flarestep.core.replay.tasks._deadlines import Deadlines
 from flarestep.core.sharing._port import Coordinator, coordinator_of
+from flarestep.core.values._json import MAX_VALUE_BYTES
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +30,12 @@ class Services:
     interceptor: Interceptor | None = None
     is_traced: bool = True
     """False where a run is only being checked, so that it leaves no trace and waits at no limit."""
+    is_encrypted: bool = False
+    """If so, the text of an error is kept out of the log too."""
+    digest_key: str = field(default="", repr=False)
+    """An encrypted run's own secret, for the digests of its data that are stored in clear."""
+    max_value_bytes: int = MAX_VALUE_BYTES
+    """Of a record's value, a result, and the state of a next generation."""
 
     @property
     def coordinator(self) -> Coordinator | None:

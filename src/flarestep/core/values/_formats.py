@@ -8,3 +8,5 @@ ENVELOPE_FORMAT = 1
 """The reserved key in the metadata of an envelope on the wire."""
 EXACT_VALUE_FORMAT = 1
 """The wrapping of an event or an output that JavaScript would alter."""
+SEALED_FORMAT = 1
+"""Encrypted text."""
