@@ -66,7 +66,7 @@ class Runtime:
         blob_store = open_blobs(blobs, self.store.namespace)
         self._threads = Threads()
         services = Services(
-            self.client.adapter, env, blob_store, self._threads.run, wakes_runs=True, build=build_of(self.registry)
+            self.client.adapter, env, blob_store, self._threads.run_step, wakes_runs=True, build=build_of(self.registry)
         )
         self._deployment = Deployment(self.registry, services)
         self._worker = Worker(self.store, self._deployment, concurrency, lease_millis, kept)

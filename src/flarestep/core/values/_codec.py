@@ -22,6 +22,7 @@ from flarestep.core.values.exact._notes import (
     BYTES_MARK,
     MARK,
     apply_notes,
+    may_have_a_zone,
     note_flat_model,
     parse,
     parse_with_bytes,
@@ -149,9 +150,11 @@ class _TypedCodec(Codec):
 
     def _write(self, value: Any) -> str:
         encoded, layout = self._dump(value), self._layout
+        if layout.always_needs_a_walk or (layout.has_times and may_have_a_zone(layout, value)):
+            return write_notes(layout, value, parse(encoded))
         if layout.flat_model and type(value) in layout.records and encoded.startswith(b'{"'):
             return note_flat_model(layout.flat_model, value, encoded.decode())
-        if layout.always_needs_a_walk or (layout.has_defaults and encoded != self._dump(value, exclude_unset=True)):
+        if layout.has_defaults and encoded != self._dump(value, exclude_unset=True):
             return write_notes(layout, value, parse(encoded))
         return encoded.decode()
 

@@ -5,7 +5,9 @@ do not keep the process from exiting, and one that has been given up on no longe
 """
 
 import asyncio
+import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -17,9 +19,28 @@ from typing import Any, TypeAlias, TypeVar
 _MOST_BODIES = 1024
 _IDLE_SECONDS = 60
 _REFUSED_SECONDS = 0.1
+# While bodies are quicker than this, the loop waits for each, which costs half of what being woken for it does.
+_QUICK_SECONDS = 0.0001
 
 T = TypeVar("T")
-_Job: TypeAlias = tuple[Callable[[], Any], asyncio.Future[Any]]
+
+
+class _Job:
+    __slots__ = ("body", "ended", "is_watched", "outcome")
+
+    def __init__(self, body: Callable[[], Any], is_watched: bool) -> None:
+        self.body, self.outcome = body, asyncio.get_running_loop().create_future()
+        self.ended: SimpleQueue[tuple[Callable[[Any], None], Any]] = SimpleQueue()
+        self.is_watched = is_watched
+        """Whether the loop will look into `ended` without being woken."""
+
+    def settle(self, seconds: float = 0) -> None:
+        with suppress(Empty):
+            settle, value = self.ended.get(timeout=seconds)
+            if not self.outcome.cancelled():
+                settle(value)
+
+
 _Inbox: TypeAlias = SimpleQueue[_Job | None]
 
 
@@ -30,13 +51,29 @@ class Threads:
         self._idle: list[_Inbox] = []
         self._is_closed = False
         self._retry: asyncio.TimerHandle | None = None
+        self._body_seconds = 0.0
 
     def run(self, body: Callable[[], Any]) -> asyncio.Future[Any]:
         """Cancelling the future gives the body up. If it has not started by then, it never does."""
-        outcome = asyncio.get_running_loop().create_future()
-        self._waiting.append((body, outcome))
+        self._waiting.append(job := _Job(body, is_watched=False))
         self._start_waiting()
-        return outcome
+        return job.outcome
+
+    def run_step(self, body: Callable[[], Any]) -> asyncio.Future[Any]:
+        """Like `run`, but the future may be done already, so its caller has to yield to the loop by other means."""
+        if self._body_seconds > _QUICK_SECONDS or self._waiting:
+            return self.run(body)
+        self._waiting.append(job := _Job(body, is_watched=True))
+        self._start_waiting()
+        job.settle(4 * _QUICK_SECONDS)
+        if not job.outcome.done():
+            job.is_watched = False
+            job.settle()  # its thread may have ended just before that
+            self._note_body(math.inf)  # or a thousand slow bodies that start together would each hold the loop
+        return job.outcome
+
+    def _note_body(self, seconds: float) -> None:
+        self._body_seconds += (min(seconds, 4 * _QUICK_SECONDS) - self._body_seconds) / 16
 
     def close(self) -> None:
         self._is_closed = True
@@ -45,7 +82,7 @@ class Threads:
 
     def _start_waiting(self) -> None:
         while self._free and self._waiting:
-            outcome = self._waiting[0][1]
+            outcome = self._waiting[0].outcome
             if outcome.cancelled():
                 self._waiting.popleft()
             elif (inbox := self._take_idle() or self._start_thread()) is not None:
@@ -90,22 +127,20 @@ class Threads:
             return True
         if job is None:
             return False
-        body, outcome = job
+        outcome, began = job.outcome, time.perf_counter()
         try:
-            settle, value = outcome.set_result, body()
+            settle, value = outcome.set_result, job.body()
         except BaseException as error:
             settle, value = outcome.set_exception, error
+        self._note_body(time.perf_counter() - began)
         self._idle.append(inbox)
-        with suppress(RuntimeError):  # the loop has closed
-            outcome.get_loop().call_soon_threadsafe(_deliver, outcome, settle, value)
+        job.ended.put((settle, value))
+        if not job.is_watched:
+            with suppress(RuntimeError):  # the loop has closed
+                outcome.get_loop().call_soon_threadsafe(job.settle)
         if self._is_closed:
             self.close()
         return True
-
-
-def _deliver(outcome: asyncio.Future[Any], settle: Callable[[Any], None], value: Any) -> None:
-    if not outcome.cancelled():
-        settle(value)
 
 
 class _DefaultExecutor(ThreadPoolExecutor):

@@ -1,16 +1,18 @@
 """One spelling for each value that is data, the same in every process, to take a digest of."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
+from functools import lru_cache
 from pathlib import PurePath
 from typing import Any
 from uuid import UUID
 
 import pydantic
+from pydantic_core import PydanticUndefined
 
 from flarestep.core.values._codec import codec_for
 from flarestep.core.values._json import MAX_DEPTH
@@ -50,12 +52,14 @@ class Speller:
             return str(value)
         if depth > MAX_DEPTH:
             raise TooLargeError
+        if (spell_scalar := _COMMON_SCALARS.get(kind)) is not None:
+            return spell_scalar(value)
         if value is self._held.env or id(value) in self._held.objects:
             return None
         if isinstance(value, pydantic.BaseModel):
             return self._record(self._model_fields(value, wary), False, depth, wary)
         if hasattr(kind, "__dataclass_fields__"):
-            return self._record(self._dataclass_fields(value, wary), wary, depth, wary)
+            return self._record(list(self._dataclass_fields(value, wary)), wary, depth, wary)
         if isinstance(value, dict | list | set | tuple | frozenset):
             return None if wary and not isinstance(value, tuple | frozenset) else self._container(value, wary, depth)
         return self.spell(value.value, wary, depth + 1) if isinstance(value, Enum) else self._scalar(value)
@@ -66,7 +70,8 @@ class Speller:
             raise TooLargeError
 
     def _text(self, text: str) -> str | None:
-        self._spend(len(text) // CHARACTERS_PER_MEMBER)
+        if len(text) >= CHARACTERS_PER_MEMBER:
+            self._spend(len(text) // CHARACTERS_PER_MEMBER)
         if text in self._held.strings:
             is_setting = len(text) <= _LONGEST_SETTING
             self.is_ambiguous |= is_setting
@@ -83,8 +88,7 @@ class Speller:
             self._spend(len(value) // CHARACTERS_PER_MEMBER)
             return f"b{value.hex()};"
         if isinstance(value, date | time):
-            is_instant = isinstance(value, datetime) and value.utcoffset() is not None
-            return spell_text((value.astimezone(UTC) if is_instant else value).isoformat())  # type: ignore[union-attr]
+            return _spell_time(value)
         if isinstance(value, UUID | PurePath | timedelta | Fraction | complex | range):
             return spell_text(str(value))
         kind = type(value)
@@ -96,7 +100,7 @@ class Speller:
 
     def _container(self, value: Any, wary: bool, depth: int) -> str | None:
         if isinstance(value, dict):
-            return self._record(iter(value.items()), wary, depth, False) if value else "{}"
+            return self._record(value.items(), wary, depth, False) if value else "{}"
         self._spend(len(value))
         members = [self.spell(member, wary, depth + 1) for member in value]
         if members and not any(members):
@@ -104,12 +108,12 @@ class Speller:
         spelled = [member or "?" for member in members]
         return f"[{','.join(sorted(spelled) if isinstance(value, set | frozenset) else spelled)}]"
 
-    def _record(self, members: Iterator[tuple[Any, Any]], wary: bool, depth: int, at_hand: bool) -> str | None:
-        spelled = []
+    def _record(self, members: Collection[tuple[Any, Any]], wary: bool, depth: int, at_hand: bool) -> str | None:
+        self._spend(len(members))
+        spelled, depth = [], depth + 1
         for key, member in members:
-            self._spend(1)
-            if (text := self.spell(member, wary, depth + 1)) is not None:
-                spelled.append(f"{spell_text(key) if type(key) is str else self.spell(key, False, depth + 1)}:{text}")
+            if (text := self.spell(member, wary, depth)) is not None:
+                spelled.append(f"{spell_text(key) if type(key) is str else self.spell(key, False, depth)}:{text}")
         return f"{{{','.join(sorted(spelled))}}}" if spelled or not at_hand else None
 
     def _counts(self, value: Any, default: Any) -> bool:
@@ -118,21 +122,22 @@ class Speller:
             return self._literal
         return True
 
-    def _model_fields(self, model: pydantic.BaseModel, wary: bool) -> Iterator[tuple[str, Any]]:
-        state = assigned_by_methods(type(model)) | self._assigned if wary else ()
+    def _model_fields(self, model: pydantic.BaseModel, wary: bool) -> Collection[tuple[str, Any]]:
+        cls = type(model)
+        state = assigned_by_methods(cls) | self._assigned if wary else ()
         given, values = model.__pydantic_fields_set__, model.__dict__
-        for name, field in type(model).__pydantic_fields__.items():
+        fields = []
+        for name, default, factory in _defaults_of(cls):
             if name in state or name not in values:
                 continue
             value = values[name]
-            factory: Any = field.default_factory
-            default = factory() if factory and is_steady(factory) else field.default
+            default = default if factory is None else factory()
             if name in given:
-                if self._counts(value, default):
-                    yield name, value
+                if default is PydanticUndefined or self._counts(value, default):
+                    fields.append((name, value))
             elif not wary and isinstance(default, list | dict | set) and value and not default:
-                yield name, value  # filled in place, which pydantic does not count as setting it
-        yield from (model.__pydantic_extra__ or {}).items()
+                fields.append((name, value))  # filled in place, which pydantic does not count as setting it
+        return [*fields, *extra.items()] if (extra := model.__pydantic_extra__) else fields
 
     def _dataclass_fields(self, record: Any, wary: bool) -> Iterator[tuple[str, Any]]:
         can_change = wary and not record.__dataclass_params__.frozen
@@ -149,6 +154,15 @@ class Speller:
                 continue
             if self._counts(value, field.default if factory is dataclasses.MISSING else factory()):
                 yield field.name, value
+
+
+@lru_cache(maxsize=1024)
+def _defaults_of(model: type[pydantic.BaseModel]) -> list[tuple[str, Any, Any]]:
+    """Each field's name, its default, and its factory if that gives the same value each time."""
+    return [
+        (name, field.default, field.default_factory if is_steady(field.default_factory) else None)
+        for name, field in model.__pydantic_fields__.items()
+    ]
 
 
 def spell_text(text: str) -> str:
@@ -168,3 +182,17 @@ def _spell_number(number: float | Decimal) -> str:
         return f"#{exact}"
     numerator, denominator = exact.as_integer_ratio()
     return spell_int(numerator) + ("" if denominator == 1 else f"/{denominator:x}")
+
+
+def _spell_time(value: date | time) -> str:
+    return spell_text(
+        (value.astimezone(UTC) if isinstance(value, datetime) and value.utcoffset() else value).isoformat()
+    )
+
+
+_COMMON_SCALARS: dict[type, Callable[[Any], str]] = {
+    float: _spell_number,
+    Decimal: _spell_number,
+    datetime: _spell_time,
+    date: _spell_time,
+}

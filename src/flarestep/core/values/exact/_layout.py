@@ -79,8 +79,8 @@ class Layout:
         self.runs_user_code = any(kind.startswith("function") for kind in self._kinds)
         self.may_hold_bytes = bool(self._kinds & {"bytes", "any"})
         self.has_misplaced_keys = any((field.written,) not in field.paths for field in fields)
-        has_times = bool(self._kinds & {"datetime", "time"})
-        self.always_needs_a_walk = self.has_sets or self.has_misplaced_keys or has_times
+        self.has_times = bool(self._kinds & {"datetime", "time"})
+        self.always_needs_a_walk = self.has_sets or self.has_misplaced_keys
         is_alone = len(self.records) == 1 and schema["type"] == "model" and schema["cls"] in self.records
         is_flat = is_alone and not self.always_needs_a_walk and all(field.key for field in fields)
         self.flat_model = [(field.name, field.written) for field in fields if field.is_stored] if is_flat else None

@@ -12,8 +12,11 @@ import base64
 import json
 import re
 from collections import deque
-from datetime import UTC, datetime, time
+from datetime import UTC, date, datetime, time, timedelta, timezone
+from decimal import Decimal
+from enum import Enum
 from typing import Any
+from uuid import UUID
 
 import pydantic
 import pydantic_core
@@ -25,6 +28,8 @@ MARK = '"$py.'
 UNSET = "$py.unset"
 BYTES_MARK = '"$py.bytes"'
 _TIMES = (datetime, time)
+_HOLD_NO_TIME = SCALARS | {Decimal, UUID, date, timedelta, bytes}
+_FIXED_ZONES = (type(None), timezone)
 _ZONE, _BYTES, _VALUE = "$py.zone", "$py.bytes", "$py.value"
 
 _REST = r'[^"\\]*(?:\\.[^"\\]*)*"'
@@ -200,6 +205,26 @@ def _zone_name(zone: Any) -> str | None:
         _, found, name = getattr(zone, "_filename", "").rpartition("zoneinfo/")
         return name if found else None
     return getattr(zone, "key", None)
+
+
+def may_have_a_zone(layout: Layout, value: Any) -> bool:
+    """False if no time in the value needs a note. It is several times as quick as `write_notes`."""
+    pending = [value]
+    for each in pending:
+        if (kind := type(each)) in _HOLD_NO_TIME:
+            continue
+        if kind is datetime:
+            if type(each.tzinfo) not in _FIXED_ZONES and _zone_name(each.tzinfo) not in (None, "UTC"):
+                return True
+        elif (fields := layout.records.get(kind)) is not None:
+            pending += [getattr(each, field.name, None) for field in fields]
+        elif kind is list or kind is tuple:
+            pending += each
+        elif kind is dict:
+            pending += (*each, *each.values())
+        elif not isinstance(each, Enum):
+            return True
+    return False
 
 
 def write_notes(layout: Layout, value: Any, data: Any, *, omit_unset: bool = False) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -16,6 +17,7 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 1.0
 # Under load, messages are left to gather for this long, since each waking of this thread interrupts the event loop.
 _GATHER_SECONDS = 0.002
 _MOST_GATHERED = 1000
+_QUIET_MESSAGES_PER_SECOND, _QUIET_BURST = 1000, 4
 _logger = logging.getLogger("flarestep.store")
 
 
@@ -69,12 +71,14 @@ class Subscriber(ForkAware):
             pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
 
     def _relay(self, connection: Any) -> None:
+        load, measured_at = 0.0, time.monotonic()
         while not self._closed.is_set():
             if not connection.can_read(_PING_SECONDS):
                 # A peer that vanished sends nothing, so ask for something whose absence times out.
                 connection.send_command("PING")
             topics: list[str] = []
             for _ in range(_MOST_GATHERED):
+                load += 1
                 kind, *_, message = connection.read_response()
                 sender, *announced = message.split("\n")
                 if kind == "message" and sender != self._own_name():
@@ -83,4 +87,8 @@ class Subscriber(ForkAware):
                     break
             if topics:
                 self._listeners.announce(list(dict.fromkeys(topics)))
-            self._closed.wait(_GATHER_SECONDS)
+            now = time.monotonic()
+            load = min(max(load - (now - measured_at) * _QUIET_MESSAGES_PER_SECOND, 0), 4 * _QUIET_BURST)
+            measured_at = now
+            if load > _QUIET_BURST:
+                self._closed.wait(_GATHER_SECONDS)

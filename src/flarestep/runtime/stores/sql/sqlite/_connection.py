@@ -24,8 +24,6 @@ from flarestep.runtime.stores.sql.sqlite._schema import SQLITE_FORMAT, check_for
 _LOCK_PATIENCE_SECONDS = 5.0
 # While commits are quicker than this, a thread would cost more than it saves. A slower disk is kept off the loop.
 _QUICK_SECONDS = 0.0005
-# A look at the log's size costs a system call, and a few small steps cannot fill it.
-_STEPS_PER_LOOK, _SMALL_STEP = 8, 1024
 _writes = itemgetter(2)
 
 
@@ -160,8 +158,7 @@ class Connection(ForkAware):
             alone = Transaction(sqlite.execute, self._namespace, 0, SQLITE_FORMAT)
             if (signal := record_plainly(alone, *batch[0][1])) is not None:
                 self._note_commit(started)
-                if (step := batch[0][1][1]).position % _STEPS_PER_LOOK == 0 or len(step.data or "") > _SMALL_STEP:
-                    file.checkpoint_if_due()
+                file.checkpoint_if_due()
                 return [signal]
         if len(batch) == 1 and batch[0][0] is read and (row := read_plainly(sqlite, self._namespace, *batch[0][1])):
             return [row]
@@ -177,14 +174,14 @@ class Connection(ForkAware):
         except BaseException:
             sqlite.rollback()
             raise
-        if sqlite.total_changes != changes:
+        if has_written := sqlite.total_changes != changes:
             self._note_commit(started)
         if transaction.topics:
             topics = list(transaction.topics)
             self._listeners.announce(topics, on_loop=loop)
             if self._bell is not None:
                 self._bell.ring(topics)
-        if sqlite.total_changes != changes:
+        if has_written:
             file.checkpoint_if_due()
         return results
 

@@ -19,7 +19,8 @@ _creating = threading.Lock()
 
 class File:
     def __init__(self, path: str) -> None:
-        self._path, self._log = path, f"{path}-wal"
+        self._path = path
+        self._log: int | None = None  # kept open, since asking its size by name costs a commit ten times as much
         self._checkpointer: sqlite3.Connection | None = None
         if path != IN_MEMORY:
             _create(path)
@@ -56,7 +57,9 @@ class File:
         if self._path == IN_MEMORY:
             return
         try:
-            if os.stat(self._log).st_size <= _LOG_BYTES:  # noqa: PTH116
+            if self._log is None:
+                self._log = os.open(f"{self._path}-wal", os.O_RDONLY)  # SQLite has no lock on this file
+            if os.lseek(self._log, 0, os.SEEK_END) <= _LOG_BYTES:
                 return
             self._checkpointer = self._checkpointer or self._connect()
             self.sqlite.execute("BEGIN IMMEDIATE")
@@ -68,6 +71,8 @@ class File:
             return
 
     def close(self) -> None:
+        if self._log is not None:
+            os.close(self._log)
         if self._checkpointer is not None:
             self._checkpointer.close()
         self.sqlite.close()
