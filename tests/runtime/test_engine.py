@@ -19,7 +19,7 @@ async def take_over(store, clock):
     await store.create([NewRun("run", "flow", "")])
     clock.advance("1m")
     (leased,), _ = await store.lease_due(["flow"], 1, 1000)
-    holding = Holding(leased.lease, time.monotonic() + 60)
+    holding = Holding(leased.lease, time.monotonic(), 60_000)
     return leased.lease, StoreEngine(store, Lifecycle(holding, 0), leased.steps, Tasks())
 
 

@@ -78,6 +78,7 @@ class Rehearsal(Interceptor):
             env,
             self._engine,
             wakes_runs=True,
+            has_database=True,
             build=_BUILD,
             is_crash=lambda error: isinstance(error, NotKnown),
             interceptor=self,

@@ -36,13 +36,15 @@ from flarestep.core.values._retry import CRASH_ALLOWANCE
 from flarestep.core.values._retry_after import MOST_POSTPONEMENTS, RetryAfter
 from flarestep.core.values._signatures import is_async
 
+DEFAULT_CLAIM_TTL_MILLIS = 60_000
+
 _INTERRUPTED = "Interrupted"
 _PUT_OFF = "put_off_millis"
 _NOT_DONE = Failure("NotDone", "recover found that the effect did not happen")
 _NOT_ITS_OWN: Any = object()
 
 
-class _Effect:
+class Effect:
     def __init__(self, step: Step, recover: Callable[..., Any] | None, claim_ttl_millis: int) -> None:
         self._step, self._replay, self._spec, self._key = step, step.replay, step.spec, step.call.key
         self._recover = recover and Invocation(
@@ -57,12 +59,13 @@ class _Effect:
     def _firing_key(self, firing: int) -> StepKey:
         return self._key if firing == 1 else self._key.plus(Role.TRY, firing)
 
+    def _undo_call(self, firing: int) -> UndoCall:
+        attempt, applies = partial(self._undo, firing), partial(self._may_have_happened, firing)
+        return UndoCall(attempt, applies, self._spec.retry.attempts + 1, 2 * self._spec.body.timeout_millis)
+
     def fire(self, firing: int) -> asyncio.Future[str]:
         spec, key = self._spec, self._firing_key(firing)
-        undo = None
-        if spec.undo is not None:
-            attempt, applies = partial(self._undo, firing), partial(self._may_have_happened, firing)
-            undo = UndoCall(attempt, applies, spec.retry.attempts + 1, 2 * spec.body.timeout_millis)
+        undo = None if spec.undo is None else self._undo_call(firing)
         self._records.append(key.id)
 
         def fire_once(number: int) -> Coroutine[Any, Any, str]:
@@ -261,10 +264,16 @@ def _doubt_in(text: str) -> Record | None:
     return read_record(text) if kind_of(text) == "doubt" else None
 
 
-async def run_effect(scope: Scope, spec: StepSpec, recover: Callable[..., Any] | None, claim_ttl_millis: int) -> Any:
+async def run_effect(
+    scope: Scope,
+    spec: StepSpec,
+    recover: Callable[..., Any] | None,
+    claim_ttl_millis: int,
+    kind: Callable[[Step, Callable[..., Any] | None, int], Effect] = Effect,
+) -> Any:
     replay, lineage = scope.replay, scope.gate.lineage
     while (given := await scope.gate.admit(spec.call)) is None:
-        effect = _Effect(Step(scope, spec), recover, claim_ttl_millis)
+        effect = kind(Step(scope, spec), recover, claim_ttl_millis)
         # In a task of its own, so that it is seen through even if its caller is cancelled or loses a race.
         settling = replay.tasks.spawn(effect.settle(effect.fire(1)))
         replay.effects[settling] = lineage

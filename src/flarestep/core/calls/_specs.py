@@ -30,13 +30,14 @@ def step_spec(
     undo: Callable[..., Any] | None = None,
     *,
     waits: bool = False,
+    rolls_back: bool = False,
 ) -> StepSpec:
     replay = scope.replay
     codec, is_async = describe_body(fn, returns)
     millis = replay.workflow.step_timeout_millis if timeout is None else read_timeout(timeout)
     policy = replay.workflow.step_retry if retry is None else check_retry(retry, "retry")
     check_callable(undo, "undo")
-    if side_effect and not codec.typed:
+    if side_effect and not (codec.typed or rolls_back):
         raise InvalidInputError(
             "A side effect must declare its result, or the result could turn out unstorable after the effect. "
             "Annotate the function (-> None will do) or pass returns=."

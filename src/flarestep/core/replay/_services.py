@@ -23,6 +23,8 @@ class Services:
     """One timer for every run, where they share an event loop."""
     wakes_runs: bool = False
     """Whether a run is sure to be woken when its child ends, or when other code could unblock it. If not, it checks."""
+    has_database: bool = False
+    """Whether the engine can commit a step's record together with the step's own writes."""
     build: str = ""
     """Stands for the deployed code, if that is known."""
     is_crash: Callable[[BaseException], bool] = lambda _: False

@@ -23,11 +23,11 @@ def _ignore() -> None:
 class Holding:
     """One lease, and the last that the store said about it."""
 
-    __slots__ = ("lease", "on_news", "signal", "valid_until")
+    __slots__ = ("lease", "lease_millis", "on_news", "signal", "valid_until")
 
-    def __init__(self, lease: Lease, valid_until: float) -> None:
-        self.lease = lease
-        self.valid_until = valid_until
+    def __init__(self, lease: Lease, asked_at: float, lease_millis: int) -> None:
+        self.lease, self.lease_millis = lease, lease_millis
+        self.valid_until = asked_at + lease_millis / 1000
         """On the monotonic clock, counted from before the request, so never later than the store believes."""
         self.signal = Signal.GO
         self.on_news: Callable[[], None] = _ignore
@@ -80,7 +80,7 @@ class Heartbeat:
         return oldest is None or (not self._has_left_some_out and (oldest.is_fresh or oldest.signal is Signal.LOST))
 
     def hold(self, lease: Lease, asked_at: float) -> Holding:
-        holding = self.held[lease] = Holding(lease, asked_at + self._lease_millis / 1000)
+        holding = self.held[lease] = Holding(lease, asked_at, self._lease_millis)
         if self._thread is None:
             arguments = (asyncio.get_running_loop(),)
             self._thread = threading.Thread(target=self._beat, args=arguments, name="flarestep-heartbeat", daemon=True)

@@ -47,6 +47,7 @@ class Declaration(NamedTuple):
     has_recover: bool = False
     has_undo: bool = False
     polls: bool = False
+    is_transaction: bool = False
 
 
 class RunNotes:
@@ -130,7 +131,8 @@ class Watcher(Interceptor):
             for function in filter(None, map(given.get, ("fn", "recover", "undo"))):
                 self.on_function(function)
             flags = (bool(given.get(name)) for name in ("side_effect", "recover", "undo"))
-            notes.steps[key.path] = Declaration._make([given["fn"], *flags, method == "wait_until"])
+            kinds = (method == "wait_until", method == "transaction")
+            notes.steps[key.path] = Declaration._make([given["fn"], *flags, *kinds])
             self.mocks.steps_seen[key.path] = None
             if key.path in notes.mutated:
                 self._judge_mutations(call, notes.mutated.pop(key.path))

@@ -151,7 +151,7 @@ class CrashTrial(Trial):
             raise
         self._may_have_happened.add((self._life_of(run_id), point.step))
         self._returned[site] = _Outcome(result, change is not None)
-        if change is not None:
+        if change is not None or declared.is_transaction:
             self.effects[point.step] = None
         return result
 
@@ -169,7 +169,9 @@ class CrashTrial(Trial):
                 )
         elif change is not None:
             fix = (
-                f"An undo can run twice, so {_USE_KEY}, or check first whether it is done"
+                "A transaction takes back only what goes through its connection, so move the rest to a step of its own"
+                if declared.is_transaction
+                else f"An undo can run twice, so {_USE_KEY}, or check first whether it is done"
                 if point.phase == "undo"
                 else f"Add side_effect=True, with a recover= that looks the effect up, or {_USE_KEY}"
             )

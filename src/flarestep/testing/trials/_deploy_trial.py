@@ -148,7 +148,7 @@ class DeployTrial(Trial):
         is_undo = step.phase == "undo"
         arguments = digest_arguments(declared.fn, invocation.args[is_undo:], env=self.driver.env, thorough=True)
         async with self._turn:
-            before = None if declared.side_effect or declared.has_undo else self._look()
+            before = None if declared.side_effect or declared.has_undo or declared.is_transaction else self._look()
             result = await proceed(invocation)
             has_fired = before is None or describe_change(before, self._look()) is not None
         if has_fired and (step.phase != "recover" or isinstance(result, Done)):

@@ -164,7 +164,8 @@ class Frontier:
 
     async def before_resuming(self, call: Call, mark: Mark) -> None:
         """A step that was cut short has no record to compare. If its items have shifted, other records may show it."""
-        if call.weight is Weight.EFFECT and not (call.is_side_effect or self._journal.entries[mark.entry_id].done):
+        entry = self._journal.entries[mark.entry_id]
+        if call.weight is Weight.EFFECT and not (entry.done or (entry.claimed and call.is_side_effect)):
             await self.let_others_replay(math.inf)
             if self._stops:
                 await self.wait_for_turn()

@@ -177,13 +177,15 @@ class Connection(ForkAware):
         if has_written := sqlite.total_changes != changes:
             self._note_commit(started)
         if transaction.topics:
-            topics = list(transaction.topics)
-            self._listeners.announce(topics, on_loop=loop)
-            if self._bell is not None:
-                self._bell.ring(topics)
+            self.announce(list(transaction.topics), loop)
         if has_written:
             file.checkpoint_if_due()
         return results
+
+    def announce(self, topics: Sequence[str], on_loop: asyncio.AbstractEventLoop | None = None) -> None:
+        self._listeners.announce(topics, on_loop=on_loop)
+        if self._bell is not None:
+            self._bell.ring(topics)
 
     def _note_commit(self, started: float) -> None:
         took = min(time.perf_counter() - started, 4 * _QUICK_SECONDS)  # one slow commit says little about the disk

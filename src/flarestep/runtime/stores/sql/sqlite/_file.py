@@ -15,6 +15,13 @@ OWNER_ONLY = 0o600
 _LOG_BYTES = 800 * 1024
 # Closing any descriptor of a file drops all the process's locks on it, so nothing may open it while it is being made.
 _creating = threading.Lock()
+DURABLE_SETTINGS = (
+    "synchronous = FULL",
+    "fullfsync = ON",  # without it, macOS does not flush the drive
+    "wal_autocheckpoint = 0",
+    # The log is cut to this size when it starts over, so its size on disk says when it is full again.
+    f"journal_size_limit = {_LOG_BYTES}",
+)
 
 
 class File:
@@ -37,11 +44,8 @@ class File:
         name = "" if self._path == IN_MEMORY else self._path
         connection = sqlite3.connect(name, timeout=0, isolation_level=None, check_same_thread=False)
         try:
-            connection.execute("PRAGMA synchronous = FULL")
-            connection.execute("PRAGMA fullfsync = ON")  # without it, macOS does not flush the drive
-            connection.execute("PRAGMA wal_autocheckpoint = 0")
-            # The log is cut to this size when it starts over, so its size on disk says when it is full again.
-            connection.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
+            for setting in DURABLE_SETTINGS:
+                connection.execute(f"PRAGMA {setting}")
         except BaseException:
             connection.close()
             raise
