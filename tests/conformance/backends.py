@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 import httpx
 from cases import journal, registry
+from cases.alerts import ALERTS
 
 from flarestep import AsyncClient, Registry, Runtime, SendError, State, cloudflare
 from flarestep.cloudflare._asking import DurableCoordinator
@@ -138,6 +139,7 @@ class _Workflows(_Routed, cloudflare.WorkflowEntrypoint):
 
 
 class _SecondWorkflows(_Workflows):
+    registry = Registry(registry, **ALERTS)
     max_steps = 20
     blobs_binding = "NONE"
 
@@ -238,9 +240,17 @@ class Worker(Backend):
     async def crash(self):
         await self.restart_server(self.server)
         # After a restart the local engine leaves an instance alone until it is sent an event.
-        for run in self.runs:
+        for run in [*self.runs, *await self._alerts()]:
             with suppress(SendError):
                 await run.send_event("wake")
+
+    async def _alerts(self):
+        """Those that the runs of this test may have raised."""
+        if not any(run.workflow.startswith("second/alerts/") for run in self.runs):
+            return []
+        listing = await self.http.get("/cdn-cgi/local/explorer/api/workflows/conformance-second/instances?per_page=100")
+        live = [each["id"] for each in listing.json()["result"] if each["status"] not in ("complete", "errored")]
+        return [self.client.get("second/alert", instance_id) for instance_id in live]
 
 
 class SelfHosted(Backend):
@@ -264,7 +274,7 @@ class SelfHosted(Backend):
         options = {"lease": self.lease, "env": self.env}
         self.runtimes = [
             Runtime(Registry(first), self.url, blobs=self.folder / "blobs", **options),
-            Runtime(Registry(second), self.url, **options),
+            Runtime(Registry(second, **ALERTS), self.url, **options),
         ]
         self.serving = [asyncio.create_task(runtime.serve()) for runtime in self.runtimes]
 

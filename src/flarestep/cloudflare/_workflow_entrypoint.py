@@ -7,19 +7,21 @@ from itertools import count
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from flarestep.client.cloudflare._marks import SUPERSEDED
-from flarestep.client.cloudflare._wording import TERMINATED, discards_steps, is_cpu_limit, refusal_in
+from flarestep.client.cloudflare._wording import TERMINATED, discards_steps, is_cpu_limit, may_be_fatal, refusal_in
 from flarestep.cloudflare._binding import BindingAdapter
 from flarestep.cloudflare._configured import Configured
 from flarestep.cloudflare._platform import platform, read_timestamp
 from flarestep.cloudflare._r2 import R2Blobs
-from flarestep.cloudflare.engine._calls import Calls
+from flarestep.cloudflare.engine._calls import Calls, Reporter
 from flarestep.cloudflare.engine._engine import CloudflareEngine
 from flarestep.cloudflare.engine._journal import Journal
 from flarestep.core._execution import Execution
 from flarestep.core.define._continuing import continues
+from flarestep.core.define._registry import Registry
 from flarestep.core.model._envelope import Envelope
 from flarestep.core.model._failure import Failure
 from flarestep.core.model._params import read_params, refuse_native_schedule
+from flarestep.core.model._status import State
 from flarestep.core.replay._interceptor import Outcome
 from flarestep.core.replay._logging import LOGGER
 from flarestep.core.replay._services import Services
@@ -50,8 +52,9 @@ class _Runner(Configured):
         try:
             envelope, journal = await self._open(event, step)
         except InvalidInputError as error:
-            return _fail(Failure.capture(error))
+            return await _fail(Failure.capture(error), self._reporter_of_unreadable(event, step))
         calls = Calls(step, journal)
+        calls.reporter = self._reporter(envelope, step, journal.instance)
         engine = CloudflareEngine(calls, self.max_steps)
         try:
             return await self._replay_until_done(envelope, calls, engine)
@@ -78,6 +81,19 @@ class _Runner(Configured):
         if envelope.origin not in (None, envelope.id):  # a later generation, which goes by the id of the first
             return dataclasses.replace(envelope, id=str(envelope.origin), salt=digest(salt, envelope.id)), journal
         return dataclasses.replace(envelope, salt=salt), journal
+
+    def _reporter(self, envelope: Envelope, step: Any, instance: Any) -> Reporter | None:
+        if not isinstance(registry := getattr(self, "registry", None), Registry) or registry.alerts is None:
+            return None
+        from flarestep.cloudflare._alerting import AlertReporter
+
+        return AlertReporter(registry.alerts, envelope, self._adapter(), step, instance)
+
+    def _reporter_of_unreadable(self, event: Any, step: Any) -> Reporter | None:
+        """Params that cannot be read name no workflow, so its alert has Cloudflare's name for the Workflow."""
+        name, created = str(platform.member(event, "workflowName") or "unknown"), read_timestamp(event)
+        envelope = Envelope(platform.member(event, "instanceId"), name, "null", "", "", created, salt=str(created))
+        return self._reporter(envelope, step, None)
 
     async def _replay_until_done(self, envelope: Envelope, calls: Calls, engine: CloudflareEngine) -> Any:
         """Nothing that `run` can return or raise makes the engine call it again. So a spoiled replay is redone here."""
@@ -126,12 +142,14 @@ class _Runner(Configured):
                 # A live execution can get the same answers. If it returned, the instance would count as complete.
                 return platform.fail_run("Error", TERMINATED)
             if workflow.done() and not workflow.cancelled() and not calls.is_undoing:
-                return await self._finish(workflow.result(), adapter, envelope)
+                return await self._finish(workflow.result(), adapter, envelope, calls.reporter)
             halt = calls.halted.result()
             if discards_steps(halt.message):
                 engine.cancel_bodies()
             else:
                 await engine.catch_up()
+            if calls.reporter is not None and may_be_fatal(halt.message):
+                await calls.reporter.tell_of_end(State.FAILED, Failure(*halt), is_certain=False)
             return platform.fail_run(*halt)
         finally:
             await execution.stop()
@@ -155,9 +173,7 @@ class _Runner(Configured):
                 f'The params of instance "{instance_id}" cannot be read: {error}. {SEND_READABLE_JSON}'
             ) from None
         refuse_native_schedule(facts)
-        registry = self._registry()
-        sole = next(iter(registry)).name if len(registry) == 1 else None
-        return read_params(facts.get("payload"), instance_id, read_timestamp(event), sole)
+        return read_params(facts.get("payload"), instance_id, read_timestamp(event), self._registry().sole_name)
 
     async def _own_instance(self, envelope: Envelope) -> Any:
         """It is almost always behind its workflow's binding, but may have been created by hand behind another."""
@@ -181,12 +197,14 @@ class _Runner(Configured):
         bucket = getattr(self.env, self.blobs_binding, None)
         return Services(adapter, self.env, None if bucket is None else R2Blobs(bucket), is_crash=is_cpu_limit)
 
-    async def _finish(self, outcome: Outcome, adapter: BindingAdapter, envelope: Envelope) -> Any:
+    async def _finish(
+        self, outcome: Outcome, adapter: BindingAdapter, envelope: Envelope, reporter: Reporter | None
+    ) -> Any:
         if outcome.next_payload_json is not None:
             return platform.parse_json(dumps(SUPERSEDED))
         await adapter.tell_parent(envelope)
         if outcome.failure is not None:
-            return _fail(outcome.failure)
+            return await _fail(outcome.failure, reporter)
         return platform.parse_json(protect_output(outcome.output_json or "null"))
 
 
@@ -211,7 +229,9 @@ async def _as_a_failure(workflow: asyncio.Task[Outcome], engine: CloudflareEngin
     return Outcome(failure=Failure("UndoInterrupted", message))
 
 
-def _fail(failure: Failure) -> Any:
+async def _fail(failure: Failure, reporter: Reporter | None) -> Any:
+    if reporter is not None:
+        await reporter.tell_of_end(State.FAILED, failure)
     # The engine treats an error of this name, or a message that starts with it, in a way of its own.
     name = "Error" if failure.type == "NonRetryableError" else failure.type
     message = failure.to_message()

@@ -102,6 +102,15 @@ class Execution:
             await sleep_off_years(journal, key, lambda _: start - journal.engine.now())
             await asyncio.shield(journal.sleep_until(key, start))
         blocker = Blocker(journal, envelope.address, is_woken=self._services.wakes_runs)
+        if (alerts := self._registry.alerts) is not None and self._services.is_traced:
+            from flarestep.core.calls._alerting import Alerting
+
+            alerting = Alerting(alerts, envelope, journal, self._services.adapter)
+            blocker.on_block = alerting.tell_of_block
+            if (confirmed := await alerting.confirmed_payload()) is None:
+                return Outcome("null")
+            if confirmed is not envelope.payload_json:
+                envelope = self._envelope = dataclasses.replace(envelope, payload_json=confirmed)
         try:
             workflow = self._registry[envelope.name]
             text, payload = await self._read_payload(workflow)

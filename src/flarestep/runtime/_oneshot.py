@@ -34,7 +34,9 @@ class _OneShot(Runtime):
     """It sets its worker to work directly: the process and its signals are the caller's, and it serves no one else."""
 
     def __init__(self, workflow: Workflow[Any, Any], store: Any, options: dict[str, Any]) -> None:
-        super().__init__([workflow, *options.pop("registry", ())], store, **{"lease": _LEASE, **options})
+        others = options.pop("registry", ())
+        registry = others if isinstance(others, Registry) else Registry(others)
+        super().__init__(registry.plus(workflow), store, **{"lease": _LEASE, **options})
         self._workflow = workflow
         self._ids: list[str] = []
         self._known: set[str] = set()
@@ -76,7 +78,7 @@ class _OneShot(Runtime):
 
     def _adopt_child(self, child: Workflow[Any, Any] | str, instance_id: str) -> None:
         if isinstance(child, Workflow) and child.name not in self.registry:
-            self.registry = Registry([*self.registry, child])
+            self.registry = self.registry.plus(child)
             self._deploy(registry=self.registry)
         if instance_id not in self._known and (child if isinstance(child, str) else child.name) in self.registry:
             self._known.add(instance_id)

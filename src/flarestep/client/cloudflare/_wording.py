@@ -10,6 +10,7 @@ TERMINATED = "Aborting engine: User called terminate"
 ROLLBACK_MISSING = "RollbackMissing"
 
 _ABORT = "Aborting engine:"
+_ROUTINE = (f"{_ABORT} User called", f"{_ABORT} Grace period", "Durable Object reset")
 _WAIT_TIMEOUT = re.compile(r"(?:\w*Error: )*Execution timed out after [\d.]+ ?ms\.?")
 _STEP_LIMIT = re.compile(r"The limit of [\d,]+ steps has been reached")
 # The prose around a token differs between the local engine and the hosted one.
@@ -44,6 +45,11 @@ def is_pause(abort: str) -> bool:
 def discards_steps(abort: str) -> bool:
     """Whether the steps in flight are lost with the execution."""
     return abort.startswith(_ABORT) and abort.endswith(("terminate", "restart", "delete"))
+
+
+def may_be_fatal(message: str) -> bool:
+    """Whether an error of the engine's may fail the instance. A request, hibernation and a deploy do not."""
+    return not any(routine in message for routine in _ROUTINE)
 
 
 def is_wait_timeout(name: str, message: str) -> bool:

@@ -2,11 +2,14 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from flarestep.client.cloudflare import _wording as wording
 from flarestep.cloudflare._platform import platform
 from flarestep.cloudflare.engine._journal import Journal
+from flarestep.core.model._failure import Failure
+from flarestep.core.model._holds import Hold
+from flarestep.core.model._status import State
 from flarestep.core.replay.tasks._tasks import Tasks
 
 
@@ -15,6 +18,14 @@ class Halt(NamedTuple):
 
     name: str
     message: str
+
+
+class Reporter(Protocol):
+    """Raises the alerts for what only the engine gets to know."""
+
+    async def tell_of_end(self, state: State, error: Failure, *, is_certain: bool = True) -> None: ...
+
+    async def tell_of_block(self, hold: Hold) -> None: ...
 
 
 class Calls:
@@ -44,6 +55,7 @@ class Calls:
         self.seal: Callable[[], object] = lambda: None
         """Stops the current replay."""
         self.on_step_limit: Callable[[str], None] = lambda _: None
+        self.reporter: Reporter | None = None
         self._errands: set[asyncio.Task[Any]] = set()
 
     @property

@@ -5,7 +5,8 @@ from itertools import count
 
 from flarestep.client.cloudflare._marks import CLAIM_MARK, limit_key
 from flarestep.cloudflare.engine._calls import Calls
-from flarestep.core.model._holds import turn_key
+from flarestep.core.model._holds import Hold, turn_key
+from flarestep.core.model._keys import Role
 from flarestep.core.replay._logging import LOGGER
 from flarestep.core.values._durations import DAY
 
@@ -48,6 +49,9 @@ class StepLimit:
     async def _sleep_on(self, refused: str) -> None:
         """A day at a time, since waking may bring an execution with a higher limit."""
         calls, key = self._calls, limit_key(refused, self._used)
+        if calls.reporter is not None and key.id not in calls.journal.begun:
+            reason = f"The run has used all its {self._used:,} steps."
+            await calls.reporter.tell_of_block(Hold(key.before(Role.BLOCK).text, "limit", reason=reason))
         for turn in count(1):
             name = turn_key(key, turn).text
             if calls.journal.is_done(call_id := f"sleep:{name}"):

@@ -21,9 +21,10 @@ from flarestep.cloudflare._platform import platform
 from flarestep.cloudflare.engine._attempts import MOST_RETRIES, Attempts, OpenStep
 from flarestep.cloudflare.engine._calls import Calls
 from flarestep.cloudflare.engine._journal import Begun
-from flarestep.core.model._failure import Failure
+from flarestep.core.model._failure import Failure, cancelled_with
 from flarestep.core.model._packing import unpack
 from flarestep.core.model._records import has_result
+from flarestep.core.model._status import State
 from flarestep.core.ports import Postponed, TryAgain, UndoCall, UndoFailed
 from flarestep.core.values._durations import MINUTE
 from flarestep.core.values._retry_after import MOST_POSTPONEMENTS
@@ -121,8 +122,16 @@ class Rollbacks:
 
     def _handle(self, step: OpenStep, info: Any) -> Any:
         self._calls.is_undoing = True
-        work = partial(self._roll_back, step, platform.member(info, "output"))
+        work = partial(self._roll_back_or_report, step, platform.member(info, "output"))
         return self._attempts.answer(work, contextvars.Context())
+
+    async def _roll_back_or_report(self, step: OpenStep, output: str | None) -> None:
+        try:
+            await self._roll_back(step, output)
+        except UndoFailed as failed:  # a run that has failed has raised its alert already, and a cancelled one has not
+            if self._calls.reporter is not None and failed.failure.type != ALL_UNDONE:
+                await self._calls.reporter.tell_of_end(State.CANCELLED, cancelled_with(failed.failure))
+            raise
 
     async def _roll_back(self, step: OpenStep, output: str | None) -> None:
         if not self._is_sealed:

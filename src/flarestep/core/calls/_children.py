@@ -33,7 +33,7 @@ from flarestep.core.values._retry import Retry
 
 BATCH_SIZE = 100
 # Patient, since Cloudflare answers a burst of new instances with 429, and its retries cost nothing.
-_START_RETRY = Retry(attempts=40, initial="1s", multiplier=1.5, max_interval="1m", jitter=0.5)
+START_RETRY = Retry(attempts=40, initial="1s", multiplier=1.5, max_interval="1m", jitter=0.5)
 _READ_RETRY = Retry(attempts=12, initial="50ms", multiplier=2, max_interval="1m")
 _TIMEOUT = 5 * MINUTE
 
@@ -69,7 +69,7 @@ async def _start_runs(scope: Scope, call: Call, build: Callable[[str], list[Enve
         await _create(scope.replay, envelopes)
         return [envelope.run_id for envelope in envelopes]
 
-    return list(await run_step(scope, StepSpec(call, Invocation(start, (), True, _TIMEOUT), _START_RETRY)))
+    return list(await run_step(scope, StepSpec(call, Invocation(start, (), True, _TIMEOUT), START_RETRY)))
 
 
 async def dispatch_child(
@@ -105,9 +105,9 @@ class _AwaitedChild:
             return [has_ended, self._child.instance_id]  # the id is for those who read the history
 
         starting = dataclasses.replace(self._call, codec=PLAIN)
-        step = Step(self._scope, StepSpec(starting, Invocation(create, (), True, _TIMEOUT), _START_RETRY))
+        step = Step(self._scope, StepSpec(starting, Invocation(create, (), True, _TIMEOUT), START_RETRY))
         undo = UndoCall(self._cancel, self._is_awaited, _READ_RETRY.attempts, _TIMEOUT, self._has_ended_unseen)
-        handed = StepCall(self._key.text, step.attempt, _START_RETRY.attempts, _TIMEOUT, False, undo)
+        handed = StepCall(self._key.text, step.attempt, START_RETRY.attempts, _TIMEOUT, False, undo)
         text = await self._scope.gate.step(self._key, handed)
         if not await step.stands(text):
             return None

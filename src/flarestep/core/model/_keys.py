@@ -74,6 +74,7 @@ class Role(StrEnum):
     BLOCK = "block"
     WHY = "why"
     ANSWER = "answer"
+    ALERT = "alert"  # it dispatches a block's alert; with no path, an alert waits for the run that it is about
     MISFIT = "misfit"  # the result in an answer was not of the step's type
 
     # The run as a whole.

@@ -54,16 +54,19 @@ class Endings:
         if note.bug is None:
             return None
         later = (key for key in map(StepKey.from_id, list(self._journal.entries)[note.position + 1 :]))
-        has_gone_on = any(key.role not in (Role.BLOCK, Role.WHY) for key in later)
+        has_gone_on = any(key.role not in (Role.BLOCK, Role.WHY, Role.ALERT) for key in later)
         tried_by = {each.bug["build"] for each in replay.retries if each.bug and each.bug["step"] == note.bug["step"]}
         return (
             None if has_gone_on or (build and build not in tried_by) else self._bug_hold(note.bug, len(replay.retries))
         )
 
     def _bug_hold(self, bug: dict[str, Any], number: int) -> OpenHold:
-        return self._replay.blocker.open(
-            block_key(StepKey.parse(bug["step"]), "bug", f"retry{number}"), Explanation.from_dict(bug["why"])
-        )
+        """Each look at a bug is a retry, with a hold of its own. While they meet the same bug, it is one block."""
+        first, step, retries = number, StepKey.parse(bug["step"]), self._replay.retries
+        while first > 1 and (earlier := retries[first - 2].bug) is not None and _gist(earlier) == _gist(bug):
+            first -= 1
+        key, block = block_key(step, "bug", f"retry{number}"), block_key(step, "bug", f"retry{first}")
+        return self._replay.blocker.open(key, Explanation.from_dict(bug["why"]), block=block)
 
     async def admit(self, gate: Gate, failure: Failure | None) -> None:
         """An ending is a call like any other, unless it is known not to be the end."""
@@ -128,6 +131,11 @@ class Endings:
                 )
                 await replay.blocker.ruling(stored, "undo", replay.frontier.progress, Explanation(reason))
             await asyncio.shield(journal.waive_undo(stored))
+
+
+def _gist(bug: dict[str, Any]) -> tuple[str, str]:
+    """Its step, and the class of its error. The rest of a reason may change with any edit."""
+    return bug["step"], bug["why"]["reason"].partition(":")[0]
 
 
 def _is_of_an_early_step(failure: Failure) -> bool:

@@ -2,9 +2,10 @@ import json
 from urllib.parse import unquote, urlsplit
 
 from cases import journal, registry
+from cases.alerts import ALERTS
 from workers import Response
 
-from flarestep import cloudflare
+from flarestep import Registry, cloudflare
 from flarestep.cloudflare.coordinator import _keeper
 
 
@@ -20,6 +21,7 @@ class Workflows(Routed, cloudflare.WorkflowEntrypoint):
 
 
 class SecondWorkflows(Routed, cloudflare.WorkflowEntrypoint):
+    registry = Registry(registry, **ALERTS)
     max_steps = 20
     blobs_binding = "NONE"
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import NamedTuple
 
 from flarestep.core.model._answers import LOOK_AGAIN, read_answer
@@ -11,6 +13,7 @@ from flarestep.core.model._envelope import RunAddress
 from flarestep.core.model._holds import (
     AnswerKind,
     Explanation,
+    Hold,
     HoldState,
     answer_address,
     block_key,
@@ -20,7 +23,7 @@ from flarestep.core.model._holds import (
 )
 from flarestep.core.model._keys import Role, StepKey
 from flarestep.core.replay._logging import LOGGER
-from flarestep.core.replay.journal._journal import Journal
+from flarestep.core.replay.journal._journal import Journal, constant, read_note
 from flarestep.core.values._codec import PLAIN, Codec, UnfitValueError
 from flarestep.core.values._durations import DAY, LONGEST, MINUTE
 from flarestep.core.values._json import loads
@@ -40,6 +43,8 @@ class Blocker:
     def __init__(self, journal: Journal, run: RunAddress, *, is_woken: bool) -> None:
         self.journal, self.run, self._is_woken = journal, run, is_woken
         self._looks = 0
+        self.on_block: Callable[[StepKey, Hold, int], Awaitable[None]] | None = None
+        """Is told of a block in each execution that waits in it, with the time at which it was explained."""
         self.rulings: dict[tuple[str, HoldState], Ruling] = {}
         """By the id of the call, and by what had blocked it."""
         for position, key in journal.marked:
@@ -47,8 +52,9 @@ class Blocker:
             if key.role == Role.ANSWER and (note := journal.value_of(key)):
                 self.rulings[note["call"], note["state"]] = Ruling._make([*note["ruling"], position])
 
-    def open(self, key: StepKey, why: Explanation, codec: Codec = PLAIN) -> OpenHold:
-        return OpenHold(self, key, why, codec)
+    def open(self, key: StepKey, why: Explanation, codec: Codec = PLAIN, *, block: StepKey | None = None) -> OpenHold:
+        """`block` is the key of an earlier hold, if this one only carries that block on."""
+        return OpenHold(self, key, why, codec, block or key)
 
     def key_of_block(self, key: StepKey, state: HoldState, progress: int) -> StepKey:
         """The same as in the last execution, unless the run has made calls since. Its last is at `progress`."""
@@ -86,8 +92,8 @@ class Blocker:
 class OpenHold:
     """One hold, as a series of waits for an operator's event."""
 
-    def __init__(self, blocker: Blocker, key: StepKey, why: Explanation, codec: Codec) -> None:
-        self._blocker, self._key, self._codec = blocker, key, codec
+    def __init__(self, blocker: Blocker, key: StepKey, why: Explanation, codec: Codec, block: StepKey) -> None:
+        self._blocker, self._key, self._codec, self._block = blocker, key, codec, block
         self._explanation = why._replace(expects=codec.shape).to_json()
         hold = hold_at(key.text, {answer_address(key): self._explanation})
         assert hold is not None
@@ -107,12 +113,15 @@ class OpenHold:
     async def look(self) -> tuple[AnswerKind | None, str]:
         """Wait once. The kind is None if the time ran out, the run was resumed, or the answer does not fit."""
         journal, hold, wait = self._blocker.journal, self._hold, self.next_wait
-        patience = LONGEST
+        patience, explained_at = LONGEST, None
         if not journal.is_done(wait):
-            await self._announce(is_news=not journal.has(wait))
+            explained_at = None if self._is_announced else await self._announce(is_news=not journal.has(wait))
             patience = self._blocker.patience() if hold.awaits_code and not journal.has(wait) else LONGEST
         self.turn += 1
-        delivery = await asyncio.shield(journal.wait(wait, hold.event_type, patience))
+        waiting = journal.wait(wait, hold.event_type, patience)  # first, so that an alert finds the run blocked
+        if explained_at is not None and self._blocker.on_block is not None:
+            await self._blocker.on_block(self._block, hold, explained_at)
+        delivery = await asyncio.shield(waiting)
         kind, json = read_answer(delivery.event.json if delivery else LOOK_AGAIN)
         try:
             if kind == "done":
@@ -126,15 +135,16 @@ class OpenHold:
             return None, ""
         return kind if kind in hold.answers else None, json
 
-    async def _announce(self, *, is_news: bool) -> None:
+    async def _announce(self, *, is_news: bool) -> int:
+        """Returns when its explanation was stored, or 0 if it has none."""
         journal, hold = self._blocker.journal, self._hold
-        if self._is_announced:
-            return
         self._is_announced = True
         if is_news:
             LOGGER.warning(
                 'The %s is blocked at step "%s": %s %s', self._blocker.run, hold.step, hold.reason, hold.remedy
             )
-        if hold.awaits_code:  # an effect in doubt is explained by its own records
-            journal.explanations[hold.event_type] = self._explanation
-            await journal.write(explanation_key(self._key, self._explanation), loads(self._explanation))
+        if not hold.awaits_code:  # an effect in doubt is explained by its own records
+            return 0
+        journal.explanations[hold.event_type] = self._explanation
+        key = explanation_key(self._key, self._explanation)
+        return (await read_note(journal.note(key, partial(constant, loads(self._explanation)))))[1]

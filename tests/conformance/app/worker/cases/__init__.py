@@ -1,6 +1,7 @@
 """The workflows of the conformance suite. Every backend runs this same code."""
 
 from cases import (
+    alerts,
     cells,
     children,
     cloudflare_engine,
@@ -26,6 +27,7 @@ from flarestep import Registry, Workflow
 registry = Registry(
     value
     for module in (
+        alerts,
         cells,
         children,
         cloudflare_engine,
