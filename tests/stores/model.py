@@ -34,6 +34,7 @@ class Life:
     outcome: tuple = (None, None)
     builds: frozenset = frozenset()
     has_lost_child: bool = False
+    trouble: tuple = (None, None)
 
 
 @dataclass
@@ -58,6 +59,7 @@ class Model:
         self.now, self.runs, self.cursors = clock, {}, {}
         self.present_until, self.retentions = {}, {}
         self.turns = Turns(self.runs, clock)
+        self.endings = []
         self.pruned = None  # until the first sweep
 
     def _become(self, run, state, due=None, awaited=(), holds=()):
@@ -78,8 +80,10 @@ class Model:
         if event_type in run.awaited:
             self._make_due(run)
 
-    def _end(self, run, state, outcome, retention):
+    def _end(self, run, state, outcome, retention, cause=None):
         self._become(run, state)
+        self.endings.append((self.now(), run.new.workflow, state))
+        run.life.trouble = (cause or "unknown", self.now()) if state is State.FAILED else (None, None)
         run.life.outcome, run.life.pausing, run.life.builds = outcome, False, frozenset()
         run.expires_at = self.now() + retention
         if parent := self._live_parent(run):
@@ -152,6 +156,8 @@ class Model:
             list(run.holds),
             tuple(run.life.skipped),
             tuple(_unread(run)) if run.state.finished else (),
+            run.new.labels,
+            *run.life.trouble,
         )
 
     def history(self, run_id):
@@ -160,13 +166,6 @@ class Model:
 
     def buffered_types(self, run_id):
         return sorted({event[0] for event in self.runs[run_id].life.events}) if run_id in self.runs else []
-
-    def listing(self, where):
-        return [
-            self.read(run_id)._replace(output=None, unread=())
-            for run_id, run in reversed(self.runs.items())
-            if where.workflow in (None, run.new.workflow) and where.state in (None, run.state)
-        ]
 
     def post_event(self, run_id, event_type, event_id, data):
         run = self.runs[run_id]
@@ -316,11 +315,14 @@ class Model:
             run.life.skipped = [earlier for earlier in run.life.skipped if earlier != line] + [line]
         return signal
 
-    def park(self, lease, state, wake_at, event_types, holds, build):
+    def park(self, lease, state, wake_at, event_types, holds, build, cause=None):
         _, run = self._signal(lease)
         if not run:
             return Signal.LOST
         run.life.builds = run.life.builds | {build} if build and state is State.BLOCKED else frozenset()
+        cause = cause or ("unknown" if state is State.BLOCKED else None)
+        if cause != run.life.trouble[0]:
+            run.life.trouble = (cause, cause and self.now())
         has_news = run.life.ending != run.life.seen_ending or set(event_types) & set(self.buffered_types(lease.id))
         if run.life.pausing:
             self._become(run, State.PAUSED, holds=holds)
@@ -339,13 +341,13 @@ class Model:
         run.life.pausing = False
         return run.life.ending
 
-    def finish(self, lease, state, output, error, retention, held=()):
+    def finish(self, lease, state, output, error, retention, held=(), cause=None):
         signal, run = self._signal(lease)
         if not run or (run.life.ending == CANCELLING and state is not State.CANCELLED):
             return signal
         if state is not State.FAILED or _is_undone(run):
             self._put_back(run, held)
-        self._end(run, state, (output, error), retention)
+        self._end(run, state, (output, error), retention, cause)
         return Signal.GO
 
     def advance_cursor(self, key, expected, to, runs):

@@ -1,6 +1,7 @@
 """What the store tests share: a clock to set, a way to open each backend, and short ways into each state."""
 
 import asyncio
+import re
 import sqlite3
 import sys
 import uuid
@@ -8,7 +9,9 @@ from contextlib import closing
 
 import redis
 
+from flarestep.core.model._envelope import make_envelope
 from flarestep.core.model._status import State
+from flarestep.core.model.finding._labels import write_labels
 from flarestep.runtime._store import DEFAULT_RETENTION, NewRun, Progress, Signal, StepRow
 from flarestep.runtime.stores.redis._redis import RedisStore
 from flarestep.runtime.stores.redis._scripts import REDIS_FORMAT
@@ -69,7 +72,7 @@ class SQLiteBackend(Backend):
         """The tables that hold anything of a run."""
         connection = store._connection._file.sqlite
         tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
-        tables -= {"flarestep_format", "flarestep_epochs", "flarestep_turns"}
+        tables -= {"flarestep_format", "flarestep_epochs", "flarestep_turns", "flarestep_endings"}
         return [table for table in tables if connection.execute(f"SELECT 1 FROM {table}").fetchall()]
 
 
@@ -85,7 +88,9 @@ class RedisBackend(Backend):
 
     def leftovers(self, store):
         """The keys that hold anything of a run."""
-        return [key for key in self.command("KEYS", f"*{self.namespace}*") if not key.endswith("}:meta")]
+        return [
+            key for key in self.command("KEYS", f"*{self.namespace}*") if not re.search(r"}:(meta|endings:\d+)$", key)
+        ]
 
 
 class Ear:
@@ -104,6 +109,10 @@ class Ear:
 
 def new(run_id="run", workflow="orders", **fields):
     return NewRun(run_id, workflow, f'{{"for":"{run_id}"}}', **fields)
+
+
+def labels(tags):
+    return write_labels(make_envelope("orders", "null", START, tags=tags))
 
 
 def step(key="step:charge", position=0, progress=Progress.DONE, **fields):

@@ -10,8 +10,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from flarestep.core.model._status import RunFilter, State
 from flarestep.core.values._names import child_event_type
 from flarestep.runtime._store import DEFAULT_RETENTION, EventRow, Progress, Verdict
+from tests.stores import model_finding
 from tests.stores.model import Life, Model
-from tests.stores.support import FINISHED, new, note, step, wait
+from tests.stores.support import FINISHED, labels, new, note, step, wait
 
 # Few of everything, so that calls meet each other.
 IDS = ["a", "b", "c"]
@@ -19,6 +20,9 @@ WORKFLOWS = ["orders", "refunds"]
 TYPES = ["yes", child_event_type("b")]
 KEYS = ["step:1", "step:2", "wait:1", "wait:2", "undo:1"]
 BUILDS = ["old", "new", "newer"]
+CAUSES = [None, "Boom in charge", "bug at ship", "unknown"]
+TAGS = [{"a": "1"}, {"a": "1", "b": "2"}, {"b": "2"}, {"a": "12"}]
+BOUNDS = ["created_after", "created_before", "troubled_after", "troubled_before"]
 LEASE = 4
 
 
@@ -60,6 +64,7 @@ class Machine(RuleBasedStateMachine):
                 start_at=random.choice([None, self.soon(random)]),
                 parent_id=random.choice([None, "a"]),
                 starter_id=random.choice([None, "b"]),
+                labels=random.choice([None, *map(labels, TAGS)]),
                 **self.order(random),
             )
             for run_id in random.choices(IDS, k=2)
@@ -161,6 +166,7 @@ class Machine(RuleBasedStateMachine):
                     random.sample(TYPES, random.randint(0, 2)),
                     random.choice([[], ["hold"]]),
                     random.choice([None, *BUILDS]),
+                    random.choice(CAUSES),
                 )
             elif fate < 0.6:
                 self.both("continue_run", lease, random.choice("pqr"), [])
@@ -172,6 +178,8 @@ class Machine(RuleBasedStateMachine):
                     random.choice([None, "1"]),
                     random.choice([None, "2"]),
                     random.choice([0, 2, 9]),
+                    (),
+                    random.choice(CAUSES),
                 )
         self.backend.clock.now += random.choice([0, 0, 1, LEASE])
 
@@ -194,11 +202,31 @@ class Machine(RuleBasedStateMachine):
         self.both("advance_cursor", "nightly", random.choice([None, 0, 1]), random.randint(0, 1), self.new_runs(random))
         assert self.ask("cursors") == self.model.cursors
         self.both("create", self.new_runs(random))
-        where = RunFilter(
-            random.choice([None, *WORKFLOWS]), random.choice([None, *[run.state for run in self.model.runs.values()]])
-        )
-        first, cursor = self.ask("list_runs", where, 1, None)
-        assert first + (self.ask("list_runs", where, 2, cursor)[0] if cursor else []) == self.model.listing(where)
+        self.find(random)
+
+    def find(self, random):
+        def seldom(*choices):
+            return random.choice(choices) if random.random() < 0.3 else None
+
+        rows = [self.model.read(run_id) for run_id in self.model.runs]
+        times = [self.store.now(), *(row.created_at for row in rows), *(row.updated_at for row in rows)]
+        for _ in range(4):
+            where = RunFilter(
+                seldom(*WORKFLOWS),
+                random.choice([None, *[row.state for row in rows]]),
+                tags=seldom(*TAGS) or {},
+                cause=seldom(*CAUSES),
+                retrying=random.random() < 0.1,
+                **{bound: random.choice(times) for bound in BOUNDS if random.random() < 0.1},
+            )
+            first, cursor = self.ask("list_runs", where, 1, None)
+            rest = self.ask("list_runs", where, 2, cursor)[0] if cursor else []
+            assert first + rest == model_finding.listing(rows, where), where
+            assert self.ask("count_runs", where) == model_finding.counts(rows, where), where
+        workflow = seldom(*WORKFLOWS)
+        expected = model_finding.survey(rows, self.model.endings, workflow, self.store.now())
+        assert [sorted(part) for part in self.ask("survey", workflow)] == expected
+        assert self.ask("workflows") == sorted({row.workflow for row in rows})
 
     @invariant()
     def every_run_reads_the_same(self):

@@ -1,24 +1,28 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from typing import Any, Self, TypeAlias, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 
 import pydantic
 
 from flarestep.client._async_run import AsyncRun
+from flarestep.client._finding import ListOptions as ListOptions
+from flarestep.client._finding import Target as Target
+from flarestep.client._finding import check_option_names, check_page_size, finder_of, lister_of, make_filter
 from flarestep.client._urls import open_adapter
 from flarestep.core.define._workflow import Workflow, name_of, result_codec_of, write_payload
 from flarestep.core.model._envelope import Envelope, make_envelope
-from flarestep.core.model._status import RunFilter, RunPage, RunStatus, State
-from flarestep.core.ports import Adapter, Lister, Starter, make_event
+from flarestep.core.model._status import RunPage, RunStatus
+from flarestep.core.model.finding._overview import Counts, Overview
+from flarestep.core.ports import Adapter, Starter, make_event
 from flarestep.core.values._codec import encode_input
-from flarestep.core.values._durations import Duration, Time, to_epoch_millis
-from flarestep.core.values._errors import InvalidInputError, SendError, WorkflowError, show, unsupported
+from flarestep.core.values._durations import Duration, Time
+from flarestep.core.values._errors import InvalidInputError, SendError, WorkflowError, unsupported
 from flarestep.core.values._names import check_event_type, check_text
+from flarestep.core.values._tags import Tags
 
 P = TypeVar("P")
 R = TypeVar("R")
-Target: TypeAlias = Workflow[Any, Any] | str
 
 _NAMING_OPTIONS = ("id", "idempotency_key")
 
@@ -35,6 +39,7 @@ class CommonOptions(TypedDict, total=False):
 class DispatchOptions(CommonOptions, total=False):
     id: str | None
     idempotency_key: str | None
+    tags: Tags | None
 
 
 class SendOptions(DispatchOptions, total=False):
@@ -44,13 +49,7 @@ class SendOptions(DispatchOptions, total=False):
 class BatchOptions(CommonOptions, total=False):
     id: Callable[[Any], str] | None
     idempotency_key: Callable[[Any], str] | None
-
-
-class ListOptions(TypedDict, total=False):
-    workflow: Target | None
-    state: State | str | None
-    created_after: Time | None
-    created_before: Time | None
+    tags: Tags | Callable[[Any], Tags] | None
 
 
 class AsyncClient:
@@ -103,7 +102,7 @@ class AsyncClient:
     async def dispatch_many(
         self, workflow: Target, payloads: Iterable[Any], **options: Unpack[BatchOptions]
     ) -> list[AsyncRun[Any]]:
-        """Start a run for each payload. `id` and `idempotency_key` are functions of the payload.
+        """Start a run for each payload. `id` and `idempotency_key` are functions of the payload, as `tags` may be.
 
         If some are refused the others still start, and the `SendError` lists both.
         """
@@ -114,6 +113,8 @@ class AsyncClient:
         for position, payload in enumerate(list_payloads(payloads)):
             try:
                 own = {**options, **{key: check_text(make(payload), key, 512) for key, make in makers.items()}}
+                if callable(tags := options.get("tags")):
+                    own["tags"] = tags(payload)
                 items[position] = self._envelope(workflow, payload, own), own
             except InvalidInputError as error:
                 failed[position] = error
@@ -177,10 +178,9 @@ class AsyncClient:
         return AsyncRun(self.adapter, name_of(workflow), check_text(id, "run id", 271), result_codec_of(workflow))
 
     async def page(self, *, limit: int = 50, cursor: str | None = None, **where: Unpack[ListOptions]) -> RunPage:
-        """One page of runs, newest first and without outputs. `state="failed"` lists the dead letters."""
-        if not isinstance(self.adapter, Lister):
-            raise unsupported("A Workflow binding cannot list runs. Use a cloudflare:// URL.")
-        return await self.adapter.list_runs(_filter(**where), check_page_size(limit), cursor)
+        """One page of runs, without outputs. The newest come first, or the latest to have failed or blocked."""
+        wanted = make_filter(where)
+        return await lister_of(self.adapter, wanted).list_runs(wanted, check_page_size(limit), cursor)
 
     async def runs(self, **where: Unpack[ListOptions]) -> AsyncIterator[RunStatus]:
         """Every run that matches, fetched a page at a time."""
@@ -192,6 +192,14 @@ class AsyncClient:
             if (cursor := page.cursor) is None:
                 return
 
+    async def counts(self, **where: Unpack[ListOptions]) -> Counts:
+        """How many runs match, by workflow and state."""
+        return await finder_of(self.adapter, "Counting runs").count_runs(make_filter(where))
+
+    async def overview(self, workflow: Target | None = None) -> Overview:
+        """Counts, the causes of trouble, the age of the queue and the last day's endings."""
+        return await finder_of(self.adapter, "An overview").overview(None if workflow is None else name_of(workflow))
+
 
 def starter_of(adapter: Adapter) -> Starter:
     if not isinstance(adapter, Starter):
@@ -200,12 +208,6 @@ def starter_of(adapter: Adapter) -> Starter:
             "Use the URL of the Worker's dispatch endpoint."
         )
     return adapter
-
-
-def check_option_names(options: Mapping[str, Any], known: frozenset[str], what: str) -> None:
-    if unknown := options.keys() - known:
-        names = ", ".join(sorted(known))
-        raise InvalidInputError(f"The {what} option {show(min(unknown))} is unknown. Use one of {names}.")
 
 
 def _makers(options: Mapping[str, Any]) -> dict[str, Callable[[Any], str]]:
@@ -220,28 +222,6 @@ def list_payloads(payloads: Iterable[Any]) -> list[Any]:
     if isinstance(payloads, Mapping | str | bytes | pydantic.BaseModel) or not isinstance(payloads, Iterable):
         raise InvalidInputError(f"dispatch_many got a {type(payloads).__name__}. Pass a list of payloads.")
     return list(payloads)
-
-
-def _filter(
-    workflow: Target | None = None,
-    state: State | str | None = None,
-    created_after: Time | None = None,
-    created_before: Time | None = None,
-) -> RunFilter:
-    if state is not None and State.read(state) is State.UNKNOWN:
-        raise InvalidInputError(f"The state {show(state)} is unknown. Use one of {', '.join(list(State)[:-1])}.")
-    return RunFilter(
-        None if workflow is None else name_of(workflow),
-        None if state is None else State.read(state),
-        None if created_after is None else to_epoch_millis(created_after, "created_after"),
-        None if created_before is None else to_epoch_millis(created_before, "created_before"),
-    )
-
-
-def check_page_size(limit: int) -> int:
-    if type(limit) is not int or not 1 <= limit <= 1000:
-        raise InvalidInputError(f"The page limit is {show(limit)}. Use 1 to 1,000.")
-    return limit
 
 
 def _partial_failure(workflow: str, started: list[AsyncRun[Any]], failed: dict[int, WorkflowError]) -> SendError:

@@ -4,8 +4,10 @@ import asyncio
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Generic, TypeVar
 
+from flarestep.client._finding import make_window, read_steps
 from flarestep.client._locate import at_either_id
 from flarestep.client._reply import UnconfirmedError
 from flarestep.client._streams import StreamItem, control, follow
@@ -52,9 +54,11 @@ class AsyncRun(Generic[R]):
     async def status(self) -> RunStatus:
         return await self._ask(self._adapter.status)
 
-    async def history(self) -> History:
-        """The run's steps so far, and its envelope."""
-        return await self._ask(self._adapter.history)
+    async def history(
+        self, *, limit: int | None = None, cursor: str | None = None, newest_first: bool = False
+    ) -> History:
+        """The run's steps so far, and its envelope. With a `limit` it is a page, whose `cursor` leads to the next."""
+        return await self._ask(partial(read_steps, self._adapter, make_window(limit, cursor, newest_first)))
 
     async def result(self, timeout: Duration | None = None) -> R:
         """Wait for the result. Raises `RunFailedError`, `StepBlockedError`, or `TimeoutError` as the run goes on."""

@@ -11,16 +11,19 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from flarestep.client._batches import Results, send_batches
+from flarestep.client._finding import cut_page, size_of
 from flarestep.client._reply import NO_WORKFLOW_NAME, REPEATABLE
 from flarestep.client._streams import Page
 from flarestep.client._transport import DEFAULT_RETRY, MAX_CONNECTIONS, Transport, path_segment
 from flarestep.core.model._envelope import Envelope, RunAddress
 from flarestep.core.model._refusals import no_such_run
-from flarestep.core.model._status import History, RunFilter, RunPage, RunStatus
+from flarestep.core.model._status import History, RunFilter, RunPage, RunStatus, StepWindow
 from flarestep.core.model._wire import read_history, read_status
+from flarestep.core.model.finding._overview import Counts, Overview
+from flarestep.core.model.finding._wire import read_counts, read_overview, write_filter
 from flarestep.core.ports import Action, Event
-from flarestep.core.values._durations import LONGEST, Duration, to_iso, wall_clock
-from flarestep.core.values._errors import InvalidInputError, NotFoundError, SendError, WorkflowError
+from flarestep.core.values._durations import LONGEST, Duration, wall_clock
+from flarestep.core.values._errors import InvalidInputError, NotFoundError, SendError, WorkflowError, unsupported
 from flarestep.core.values._names import to_run_id
 from flarestep.core.values._retry import Retry
 
@@ -36,6 +39,7 @@ _DUPLICATE = re.compile(
 )
 _NOT_AT_THE_TYPESCRIPT_HANDLER = "No status binding"
 _IDS_REMEMBERED = 10_000
+_FIRST_FILTERS = ("name", "state", "after", "before")  # those of an endpoint that does not say which it knows
 
 
 class HttpAdapter:
@@ -161,6 +165,13 @@ class HttpAdapter:
         with self._http.reading():
             return read_history(data)
 
+    async def history_page(self, run: RunAddress, window: StepWindow) -> History:
+        query = _given(limit=size_of(window), cursor=window.after, newest_first=window.newest_first)
+        data = await self._call("GET", "/history", run, query)
+        with self._http.reading():
+            history = read_history(data)
+        return cut_page(history, window) if history.total is None else history  # an older endpoint gives it whole
+
     async def read_stream(self, run: RunAddress, after: int, wait_seconds: float) -> Page:
         hold = wait_seconds if self._open_looks < MAX_CONNECTIONS // 2 else 0
         self._open_looks += 1
@@ -196,26 +207,31 @@ class HttpAdapter:
             _ = data["ok"]
 
     async def list_runs(self, where: RunFilter, limit: int, cursor: str | None) -> RunPage:
-        query = {
-            "name": where.workflow,
-            "state": where.state,
-            "after": None if where.created_after is None else to_iso(where.created_after),
-            "before": None if where.created_before is None else to_iso(where.created_before),
-            "limit": str(limit),
-            "cursor": cursor,
-        }
-        data = await self._call("GET", "/runs", query={key: value for key, value in query.items() if value is not None})
+        query = write_filter(where)
+        data = await self._call("GET", "/runs", query=query | _given(limit=limit, cursor=cursor))
         with self._http.reading():
+            if ignored := query.keys() - set(data.get("filters", _FIRST_FILTERS)):
+                raise unsupported(f"The endpoint cannot filter runs by {min(ignored)}. Upgrade flarestep there.")
             return RunPage(
                 [read_status(row, RunAddress(row["name"], row["id"])) for row in data["runs"]], data["cursor"]
             )
+
+    async def count_runs(self, where: RunFilter) -> Counts:
+        data = await self._call("GET", "/counts", query=write_filter(where), extra_seconds=20)
+        with self._http.reading():
+            return read_counts(data)
+
+    async def overview(self, workflow: str | None) -> Overview:
+        data = await self._call("GET", "/overview", query=_given(name=workflow))
+        with self._http.reading():
+            return read_overview(data)
 
     async def _call(
         self,
         method: str,
         path: str,
         run: RunAddress | None = None,
-        query: dict[str, str] | None = None,
+        query: dict[str, Any] | None = None,
         *,
         body: str | None = None,
         resend: bool = True,
@@ -242,6 +258,10 @@ class HttpAdapter:
             raise InvalidInputError(self._http.redact(reason))
         hint = f"Check that the URL is the base of a dispatch endpoint that has {method} {path}{'/:id' if run else ''}."
         raise self._http.refusal(reply, reason, hint if reply.status in (200, 404, 405) else "", resend=resend)
+
+
+def _given(**query: object) -> dict[str, str]:
+    return {key: str(value) for key, value in query.items() if value is not None}
 
 
 def _as_its_caller_named_it(envelope: Envelope) -> Envelope:

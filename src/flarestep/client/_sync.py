@@ -26,6 +26,7 @@ from flarestep.client._streams import StreamItem, follow
 from flarestep.core.define._workflow import Workflow
 from flarestep.core.model._answers import Answer
 from flarestep.core.model._status import History, RunPage, RunStatus
+from flarestep.core.model.finding._overview import Counts, Overview
 from flarestep.core.ports import Adapter
 from flarestep.core.values._durations import Duration
 from flarestep.core.values._errors import InvalidInputError, SendError
@@ -175,6 +176,12 @@ class Client:
             page = self.page(limit=100, cursor=page.cursor, **where)
             yield from page.runs
 
+    def counts(self, **where: Unpack[ListOptions]) -> Counts:
+        return self._call(lambda client: client.counts(**where))
+
+    def overview(self, workflow: Target | None = None) -> Overview:
+        return self._call(lambda client: client.overview(workflow))
+
 
 class Run(Generic[R]):
     """`AsyncRun` for code that blocks."""
@@ -194,8 +201,8 @@ class Run(Generic[R]):
     def status(self) -> RunStatus:
         return self._call(AsyncRun.status)
 
-    def history(self) -> History:
-        return self._call(AsyncRun.history)
+    def history(self, *, limit: int | None = None, cursor: str | None = None, newest_first: bool = False) -> History:
+        return self._call(lambda run: run.history(limit=limit, cursor=cursor, newest_first=newest_first))
 
     def result(self, timeout: Duration | None = None) -> R:
         return self._call(lambda run: run.result(timeout))

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from email.utils import parsedate_to_datetime
 from time import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlsplit
 
 from flarestep.client._reply import Reply, UnconfirmedError
@@ -74,7 +74,7 @@ class Transport:
         method: str,
         path: str,
         *,
-        query: dict[str, str] | None = None,
+        query: dict[str, Any] | None = None,
         body: str | None = None,
         resend: bool = True,
         extra_seconds: float = 0,
@@ -114,7 +114,7 @@ class Transport:
         await asyncio.sleep(max(self.retry.delay_after(attempt, str(random.random())) / 1000, at_least or 0))
 
     async def _send(
-        self, method: str, path: str, query: dict[str, str] | None, body: str | None, extra_seconds: float
+        self, method: str, path: str, query: dict[str, Any] | None, body: str | None, extra_seconds: float
     ) -> Reply:
         stream = self._connect().stream(
             method,

@@ -43,6 +43,7 @@ from flarestep.core.values._durations import (
 from flarestep.core.values._errors import InvalidInputError, check_count, show
 from flarestep.core.values._names import check_event_type
 from flarestep.core.values._retry import MAX_ATTEMPTS, Retry
+from flarestep.core.values._tags import Tags
 
 T = TypeVar("T")
 P = TypeVar("P")
@@ -56,7 +57,7 @@ Branch: TypeAlias = "Callable[[Context], Awaitable[T]]"
 Answer: TypeAlias = Done[T] | NotDone
 
 _ISO_DATE = re.compile(r"\s*\d{4}-\d\d-\d\d")
-_DISPATCH_OPTIONS = ("id", "idempotency_key", "delay", "at", "priority", "group", "metadata")
+_DISPATCH_OPTIONS = ("id", "idempotency_key", "delay", "at", "priority", "group", "metadata", "tags")
 
 
 class Context:
@@ -270,6 +271,7 @@ class Context:
         priority: int | None = None,
         group: str | None = None,
         metadata: dict[str, Any] | None = None,
+        tags: Tags | None = None,
     ) -> Call[str]: ...
     @overload
     def dispatch(
@@ -284,6 +286,7 @@ class Context:
         priority: int | None = None,
         group: str | None = None,
         metadata: dict[str, Any] | None = None,
+        tags: Tags | None = None,
     ) -> Call[str]: ...
     def dispatch(self, workflow: Workflow[Any, Any] | str, payload: Any = None, **options: Any) -> Call[str]:
         """Start another run, without waiting for it, and return its id. A replay starts no second one."""
@@ -311,11 +314,22 @@ class Context:
 
     @overload
     def call(
-        self, workflow: Workflow[P, T], payload: P = ..., *, metadata: dict[str, Any] | None = None
+        self,
+        workflow: Workflow[P, T],
+        payload: P = ...,
+        *,
+        metadata: dict[str, Any] | None = None,
+        tags: Tags | None = None,
     ) -> Call[T]: ...
     @overload
     def call(
-        self, workflow: str, payload: Any = None, *, metadata: dict[str, Any] | None = None, returns: Any = None
+        self,
+        workflow: str,
+        payload: Any = None,
+        *,
+        metadata: dict[str, Any] | None = None,
+        tags: Tags | None = None,
+        returns: Any = None,
     ) -> Call[Any]: ...
     def call(
         self,
@@ -323,17 +337,19 @@ class Context:
         payload: Any = None,
         *,
         metadata: dict[str, Any] | None = None,
+        tags: Tags | None = None,
         returns: Any = None,
     ) -> Call[Any]:
         """Start a child run and return its result. Raises its `NonRetryableError`, or else `RunFailedError`."""
         scope = self._scope
         key = scope.identify("call", name_of(workflow)).plus(Role.CALL)
-        options = {"metadata": metadata, "parent": self.envelope.address}
+        given: dict[str, Any] = {"metadata": metadata} | ({} if tags is None else {"tags": tags})
+        options = given | {"parent": self.envelope.address}
         call = child_call(scope, key, payload, result_codec_of(workflow, returns))
         pending = scope.operate(
             call_child, call, workflow, partial(child_envelope, scope.replay, workflow, payload, options)
         )
-        return self._show("call", key, pending, workflow=workflow, payload=payload, options={"metadata": metadata})
+        return self._show("call", key, pending, workflow=workflow, payload=payload, options=given)
 
     @overload
     def parallel(self, name: str, a: Branch[A], b: Branch[B], /) -> Call[tuple[A, B]]: ...

@@ -12,7 +12,8 @@ from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 from flarestep.core.model._envelope import Envelope, RunAddress
 from flarestep.core.model._failure import Failure
 from flarestep.core.model._skipped import SkippedEvent
-from flarestep.core.model._status import History, RunFilter, RunPage, RunStatus
+from flarestep.core.model._status import History, RunFilter, RunPage, RunStatus, StepWindow
+from flarestep.core.model.finding._overview import Counts, Overview
 from flarestep.core.values._errors import WorkflowError
 from flarestep.core.values._json import check_wrapped_size
 from flarestep.core.values._names import check_text
@@ -189,7 +190,25 @@ class Adapter(Protocol):
 
 @runtime_checkable
 class Lister(Protocol):
+    """Lists runs by workflow, state and time of creation. No other filter is given to one that is not a `Finder`."""
+
     async def list_runs(self, where: RunFilter, limit: int, cursor: str | None) -> RunPage: ...
+
+
+@runtime_checkable
+class Finder(Lister, Protocol):
+    """Has an index of runs, and so honours every filter."""
+
+    async def count_runs(self, where: RunFilter) -> Counts: ...
+
+    async def overview(self, workflow: str | None) -> Overview: ...
+
+
+@runtime_checkable
+class Pager(Protocol):
+    """Reads a page of a history for less than the whole would cost."""
+
+    async def history_page(self, run: RunAddress, window: StepWindow) -> History: ...
 
 
 @runtime_checkable

@@ -4,11 +4,13 @@ import codecs
 import hashlib
 import hmac
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote
 
-from flarestep.client._async_client import AsyncClient, starter_of
+from flarestep.client._async_client import starter_of
 from flarestep.client._batches import MAX_BATCH_ITEMS
+from flarestep.client._finding import make_window, read_steps
 from flarestep.client._locate import at_either_id
 from flarestep.client._reply import NO_TOKEN_CONFIGURED, NO_WORKFLOW_NAME
 from flarestep.client._streams import control, read_cursor, read_page
@@ -18,9 +20,10 @@ from flarestep.core.model._holds import hold_at
 from flarestep.core.model._wire import write_history, write_status
 from flarestep.core.ports import Action, Adapter, make_event
 from flarestep.core.values._durations import to_iso
-from flarestep.core.values._errors import InvalidInputError, NotFoundError, SendError, WorkflowError, show
+from flarestep.core.values._errors import InvalidInputError, NotFoundError, SendError, WorkflowError
 from flarestep.core.values._json import MAX_MESSAGE_BYTES, dumps, loads
 from flarestep.core.values._names import check_event_type, check_text
+from flarestep.protocol._finding import ROUTES, find, flag, number
 from flarestep.protocol._items import SEND_READABLE_JSON, Unreadable, read_items
 from flarestep.protocol._rate_limit import RateLimit
 from flarestep.protocol._streaming import open_events
@@ -102,14 +105,14 @@ class Endpoint:
                     return _error(429, "Rate limit exceeded")
                 body = await request.read_body()
                 return await (self._dispatch(body) if route == "dispatch" else self._send_or_start(body, query))
-            case "GET", "runs", False:
-                return await self._list(query)
+            case "GET", _, False if route in ROUTES:
+                return Response(200, await find(adapter, route, request.query))
             case "GET", "status", True:
-                wait = min(_number(query, "wait", 0), _LONGEST_WAIT_SECONDS)
+                wait = min(number(query, "wait", 0), _LONGEST_WAIT_SECONDS)
                 status = await self._at(run_id, query, lambda run: adapter.status(run, wait))
                 return Response(200, write_status(status, run_id))
             case "GET", "items", True:
-                after, wait = read_cursor(query.get("after")), min(_number(query, "wait", 0), _LONGEST_WAIT_SECONDS)
+                after, wait = read_cursor(query.get("after")), min(number(query, "wait", 0), _LONGEST_WAIT_SECONDS)
                 page = await self._at(run_id, query, lambda run: read_page(adapter, run, after, wait))
                 return Response(200, dumps({"items": page.items, "ended": page.has_ended}))
             case "GET", "stream", True:
@@ -118,7 +121,9 @@ class Endpoint:
                     200, "", "text/event-stream", await open_events(adapter, *_names(run_id, query), cursor)
                 )
             case "GET", "history", True:
-                return Response(200, write_history(await self._at(run_id, query, adapter.history)))
+                limit = int(number(query, "limit", 0)) if "limit" in query else None
+                window = make_window(limit, query.get("cursor"), flag(query, "newest_first"))
+                return Response(200, write_history(await self._at(run_id, query, partial(read_steps, adapter, window))))
             case "POST", "events", True:
                 if (body := await request.read_body()) is None:
                     return _error(413, "Payload too large")
@@ -134,18 +139,6 @@ class Endpoint:
 
     async def _at(self, run_id: str, query: dict[str, str], request: Callable[[Any], Awaitable[Any]]) -> Any:
         return await at_either_id(*_names(run_id, query), request)
-
-    async def _list(self, query: dict[str, str]) -> Response:
-        page = await AsyncClient(self._adapter).page(
-            workflow=query.get("name"),
-            state=query.get("state"),
-            created_after=query.get("after"),
-            created_before=query.get("before"),
-            limit=int(_number(query, "limit", 50)),
-            cursor=query.get("cursor"),
-        )
-        runs = ",".join(write_status(status, status.id) for status in page.runs)
-        return Response(200, f'{{"runs":[{runs}],"cursor":{dumps(page.cursor)}}}')
 
     async def _dispatch(self, body: bytes | None) -> Response:
         if body is None:
@@ -231,13 +224,6 @@ def _accepted(envelope: Envelope, sent_id: str, now: int, *, created: bool) -> d
         "updatedAt": to_iso(now),
         "created": created,
     }
-
-
-def _number(query: dict[str, str], key: str, default: float) -> float:
-    text = query.get(key, str(default))
-    if not (text.isascii() and text.replace(".", "", 1).isdigit() and len(text) < 16):
-        raise InvalidInputError(f"The query's {key} is {show(text)}. Send a number from 0 up.")
-    return float(text)
 
 
 def _event_type(text: str | None) -> str:

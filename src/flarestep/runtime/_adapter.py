@@ -6,6 +6,7 @@ import asyncio
 import re
 import uuid
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import datetime
 from typing import cast
 
@@ -15,8 +16,20 @@ from flarestep.core.model._failure import Failure
 from flarestep.core.model._holds import read_holds
 from flarestep.core.model._refusals import has_ended, no_such_run, would_repeat_effects
 from flarestep.core.model._skipped import SkippedEvent
-from flarestep.core.model._status import History, RunFilter, RunPage, RunStatus, State, StepInfo, StepKind
+from flarestep.core.model._status import (
+    TROUBLED,
+    History,
+    RunFilter,
+    RunPage,
+    RunStatus,
+    State,
+    StepInfo,
+    StepKind,
+    StepWindow,
+)
 from flarestep.core.model._unread import UnreadEvent
+from flarestep.core.model.finding._labels import KEY_TAG, ids_named_by, read_labels
+from flarestep.core.model.finding._overview import CountRow, Counts, Overview
 from flarestep.core.ports import Action, Event, make_event
 from flarestep.core.replay._current import CURRENT, CurrentStep
 from flarestep.core.values._durations import from_epoch_millis
@@ -29,6 +42,7 @@ from flarestep.runtime._store import Progress, RunRow, StepRow, StoreUnavailable
 from flarestep.runtime._topics import Topics
 
 _RUNS_PER_TRANSITION = 500  # a larger batch would keep workers from the store for too long
+_MOST_OF_ONE_KEY = 1000
 _STARTS_RUNS = re.compile(r"@(call|dispatch|batch\d+)$")
 _OVERDUE_MILLIS = 1000  # a run that has been due for less is just on its way to a worker
 
@@ -94,6 +108,14 @@ class StoreAdapter:
             raise no_such_run(run)
         return History([_step_info(row) for row in found[1]], read_envelope(run.instance_id, found[0]))
 
+    async def history_page(self, run: RunAddress, window: StepWindow) -> History:
+        if (page := await self._store.history_page(run.instance_id, window)) is None:
+            raise no_such_run(run)
+        steps, envelope = [_step_info(row) for row in page.steps], read_envelope(run.instance_id, page.envelope)
+        return History(
+            steps, envelope, cursor=str(page.steps[-1].position) if page.has_more else None, total=page.total
+        )
+
     async def send_event(self, run: RunAddress, event_type: str, event: Event) -> None:
         verdict = await self._store.post_event(run.instance_id, event_type, event.id, write_event(event, self.now()))
         _enforce(verdict, run, "take an event")
@@ -137,8 +159,36 @@ class StoreAdapter:
         return not read_envelope(run.instance_id, envelope).salt and any(_STARTS_RUNS.search(row.key) for row in steps)
 
     async def list_runs(self, where: RunFilter, limit: int, cursor: str | None) -> RunPage:
-        rows, following = await self._store.list_runs(where, limit, cursor)
-        return RunPage(await self._describe(rows), following)
+        if where.key is not None:
+            return RunPage(await self._find_by_key(where, where.key), None)
+        rows: list[RunRow] = []
+        while len(rows) < limit:
+            more, cursor = await self._store.list_runs(where, limit - len(rows), cursor)
+            rows += more
+            if cursor is None:
+                break
+        return RunPage(await self._describe(rows), cursor)
+
+    async def _find_by_key(self, where: RunFilter, key: str) -> list[RunStatus]:
+        names = await self._store.workflows() if where.workflow is None else [where.workflow]
+        ids = {run_id for name in names for run_id in ids_named_by(name, key)}
+        named = [row._replace(output=None) for row in await asyncio.gather(*map(self._store.read, ids)) if row]
+        indexed, _ = await self._store.list_runs(replace(where, tags={KEY_TAG: key}), _MOST_OF_ONE_KEY, None)
+        rows = sorted({row.id: row for row in (*named, *indexed)}.values(), key=lambda row: (-row.created_at, row.id))
+        return [status for status in await self._describe(rows) if where.admits(status)]
+
+    async def count_runs(self, where: RunFilter) -> Counts:
+        if where.key is None:
+            return Counts.from_rows(await self._store.count_runs(where))
+        return Counts.from_rows(
+            CountRow(run.workflow, run.state, 1) for run in await self._find_by_key(where, where.key)
+        )
+
+    async def overview(self, workflow: str | None) -> Overview:
+        survey = await self._store.survey(workflow)
+        overdue = [row.workflow for row in survey.due if row.since < self.now() - _OVERDUE_MILLIS]
+        served = await self._store.served(overdue) if overdue else ()
+        return Overview.from_surveys([survey], self.now(), [name for name in overdue if name not in served])
 
 
 def _enforce(verdict: Verdict, run: RunAddress, request: str) -> None:
@@ -158,6 +208,7 @@ def _enforce(verdict: Verdict, run: RunAddress, request: str) -> None:
 
 
 def _status(row: RunRow, *, unserved: bool = False) -> RunStatus:
+    is_troubled = row.cause is not None and row.state in TROUBLED
     return RunStatus(
         row.workflow,
         row.id,
@@ -170,6 +221,9 @@ def _status(row: RunRow, *, unserved: bool = False) -> RunStatus:
         unserved=unserved,
         skipped_events=tuple(SkippedEvent.from_dict(loads(line)) for line in row.skipped),
         unread_events=tuple(UnreadEvent(*event) for event in row.unread) if row.unread else (),
+        cause=row.cause if is_troubled else None,
+        troubled_at=_time(row.troubled_at) if is_troubled else None,
+        **read_labels(row.labels),
     )
 
 

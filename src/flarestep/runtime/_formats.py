@@ -4,14 +4,16 @@ Both are a line of JSON, a newline, and then the payload as it came, so that sto
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import Any
 
 from flarestep.core.model._envelope import Envelope, RunAddress
 from flarestep.core.model._failure import Failure
 from flarestep.core.model._keys import Role, StepKey
-from flarestep.core.model._records import write_record
+from flarestep.core.model._records import kind_of, read_record, write_record
+from flarestep.core.model.finding._causes import RERUN_CAUSE, cause_of_failure
+from flarestep.core.model.finding._labels import write_labels
 from flarestep.core.ports import Delivery, Entry, Event, HeldEvent
 from flarestep.core.values._errors import InvalidInputError
 from flarestep.core.values._json import dumps, loads
@@ -19,6 +21,7 @@ from flarestep.runtime._store import EventRow, NewRun, Progress, StepRow
 
 STORED_ENVELOPE_FORMAT = 2
 """Format 1 has a head of seven fields. Format 2 adds an object, whose unknown keys a reader ignores."""
+_RERUN = StepKey.of_run(Role.RERUN, kind="sleep").id
 
 
 def fresh_salt() -> str:
@@ -26,6 +29,7 @@ def fresh_salt() -> str:
 
 
 def new_run(envelope: Envelope, salt: str, starter_id: str | None = None) -> NewRun:
+    tags = {"tags": envelope.tags} if envelope.tags else {}
     head = (
         envelope.name,
         envelope.trace_id,
@@ -34,7 +38,7 @@ def new_run(envelope: Envelope, salt: str, starter_id: str | None = None) -> New
         envelope.scheduled_millis,
         envelope.metadata,
         envelope.parent,
-        {"v": STORED_ENVELOPE_FORMAT, "salt": salt, **envelope.order},
+        {"v": STORED_ENVELOPE_FORMAT, "salt": salt, **envelope.order, **tags},
     )
     text = f"{dumps(head)}\n{envelope.payload_json}"
     parent_id = envelope.parent and envelope.parent.instance_id
@@ -47,6 +51,7 @@ def new_run(envelope: Envelope, salt: str, starter_id: str | None = None) -> New
         starter_id,
         envelope.priority,
         envelope.group,
+        write_labels(envelope),
     )
 
 
@@ -60,8 +65,21 @@ def read_envelope(instance_id: str, text: str) -> Envelope:
         )
     parent = parent and RunAddress(*parent)
     salt, priority, group = extras.get("salt", ""), extras.get("priority", 0), extras.get("group")
+    tags = extras.get("tags") or {}
     return Envelope(
-        instance_id, name, payload, trace_id, key, created, scheduled, metadata, parent, salt, priority, group
+        instance_id,
+        name,
+        payload,
+        trace_id,
+        key,
+        created,
+        scheduled,
+        metadata,
+        parent,
+        salt,
+        priority,
+        group,
+        tags=tags,
     )
 
 
@@ -104,6 +122,16 @@ def read_journal(rows: Sequence[StepRow]) -> list[Entry]:
             record = row.data if done and kind == "step" else None
             entries.append(Entry(kind, name, done, row.claimed, row.undoable, record))
     return entries
+
+
+def cause_of_retrying(parked: Iterable[StepRow]) -> str | None:
+    """Why a run whose steps, sleeps and waits these are waits to try something again, if it does."""
+    for row in parked:
+        if row.attempts and row.data and kind_of(row.data) == "failure":
+            return cause_of_failure(read_record(row.data).failure)
+        if row.key.startswith(_RERUN):
+            return RERUN_CAUSE
+    return None
 
 
 def retry_note(steps: Sequence[StepRow], failure: Failure | None, now: int) -> StepRow:

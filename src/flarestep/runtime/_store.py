@@ -17,7 +17,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from enum import IntEnum, StrEnum
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from flarestep.core.model._status import RunFilter, State
+from flarestep.core.model._status import RunFilter, State, StepWindow
+from flarestep.core.model.finding._overview import CountRow, Survey
 from flarestep.core.sharing._cell import Request
 from flarestep.core.values._durations import DAY
 from flarestep.core.values._errors import InvalidInputError, SendError, show
@@ -123,6 +124,8 @@ class NewRun(NamedTuple):
     """The run whose step dispatched this one, and would do so again after a restart."""
     priority: int = 0
     group: str | None = None
+    labels: str | None = None
+    """As `write_labels` gives them. The run keeps them through all its generations, and `tags_among` are indexed."""
 
 
 class Retention(NamedTuple):
@@ -152,6 +155,17 @@ class RunRow(NamedTuple):
     """The lines given to `skip_event`, oldest first."""
     unread: tuple[tuple[str, str], ...] = ()
     """The types and ids of a finished run's unconsumed events, as `MAX_UNREAD_EVENTS` says. Reserved ones are not."""
+    labels: str | None = None
+    cause: str | None = None
+    """What `park` or `finish` was last given, until the run is reopened. It counts only in a `TROUBLED` state."""
+    troubled_at: int | None = None
+
+
+class StepPage(NamedTuple):
+    envelope: str
+    steps: Sequence[StepRow]
+    total: int
+    has_more: bool
 
 
 class EventRow(NamedTuple):
@@ -230,10 +244,30 @@ class Store(Protocol):
     def history(self, run_id: str) -> Awaitable[tuple[str, Sequence[StepRow]] | None]:
         """The envelope, and the steps by position, then by key."""
 
+    def history_page(self, run_id: str, window: StepWindow) -> Awaitable[StepPage | None]:
+        """The steps at the next `window.limit` positions, in the order of `history` or its reverse."""
+
     def list_runs(
         self, where: RunFilter, limit: int, cursor: str | None
     ) -> Awaitable[tuple[Sequence[RunRow], str | None]]:
-        """Newest first, without `output` or `unread`, and the next page's cursor if any. Both time bounds are open."""
+        """Newest first, without `output` or `unread`, and the next page's cursor if any. `where.key` is ignored.
+
+        Runs are ordered by `troubled_at` if `where.is_of_trouble`, and then by creation. A store that must not be held
+        up may give a page that is short, or even empty, and still has a cursor.
+        """
+
+    def count_runs(self, where: RunFilter) -> Awaitable[Sequence[CountRow]]:
+        """How many runs `list_runs` would give, by workflow and then by the state's name. No row is of zero."""
+
+    def workflows(self) -> Awaitable[Sequence[str]]:
+        """Those that have runs, in order."""
+
+    def survey(self, workflow: str | None) -> Awaitable[Survey]:
+        """Of one workflow or of all. Its cost does not grow with the complete runs.
+
+        A run is due if its `due` has come, be that the end of a lease. An ending counts in the slot of its time, from
+        that of `ENDINGS_MILLIS` ago on, whatever has become of the run.
+        """
 
     def post_event(self, run_id: str, event_type: str, event_id: str, data: str) -> Awaitable[Verdict]:
         """Buffer an event, and wake the run if it is parked for that type.
@@ -356,6 +390,7 @@ class Store(Protocol):
         event_types: Sequence[str],
         holds: Sequence[str],
         build: str | None = None,
+        cause: str | None = None,
     ) -> Awaitable[Signal]:
         """Give the lease up, leaving the run waiting, blocked or queued until `wake_at` or an event of these types.
 
@@ -365,6 +400,8 @@ class Store(Protocol):
 
         With BLOCKED, a `build` joins those that have failed to move the run. Any other `park` forgets them all, and so
         do an end and a restart. `holds` may be any text.
+
+        `cause` replaces the run's, and is `UNKNOWN_CAUSE` if BLOCKED has none. If it is another, `troubled_at` is now.
         """
 
     def begin_ending(self, lease: Lease, ending: str) -> Awaitable[str | None]:
@@ -386,11 +423,14 @@ class Store(Protocol):
         error: str | None,
         retention: int = DEFAULT_RETENTION.usual,
         held: Sequence[EventRow] = (),
+        cause: str | None = None,
     ) -> Awaitable[Signal]:
         """End the run, and keep it for `retention`. END, and no change, if it must be cancelled instead.
 
         `held` is put back, unless the run fails and can be retried: its replay will find those events in their waits.
         Whenever a run ends, here or in `cancel`, its parent gets an empty event of type `child_event_type(id)`.
+
+        A failed run has `cause`, or else `UNKNOWN_CAUSE`, and its `troubled_at` is now. No other ended run has either.
         """
 
     def cursors(self) -> Awaitable[Mapping[str, int]]:

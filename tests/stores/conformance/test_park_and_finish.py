@@ -11,8 +11,9 @@ async def test_a_parked_run_wakes_at_its_time(store, clock, state):
     lease = await start(store)
     clock.now += 1
     assert await store.park(lease, state, START + 9, [], ["a\nb", "c"]) is Signal.GO
+    trouble = {"cause": "unknown", "troubled_at": START + 1} if state is State.BLOCKED else {}
     assert await store.read("run") == RunRow(
-        "run", "orders", state, START, START + 1, START + 9, None, None, ["a\nb", "c"]
+        "run", "orders", state, START, START + 1, START + 9, None, None, ["a\nb", "c"], **trouble
     )
     clock.now += 8
     assert (await lease_one(store)).recoveries == 0
@@ -76,7 +77,8 @@ async def test_finish_stores_the_outcome_despite_a_pause(store, clock, state):
     await store.pause("run")
     clock.now += 1
     assert await store.finish(lease, state, "1", "2") is Signal.GO
-    assert await store.read("run") == RunRow("run", "orders", state, START, START + 1, None, "1", "2", [])
+    trouble = {"cause": "unknown", "troubled_at": START + 1} if state is State.FAILED else {}
+    assert await store.read("run") == RunRow("run", "orders", state, START, START + 1, None, "1", "2", [], **trouble)
 
 
 @pytest.mark.parametrize("state", [State.COMPLETE, State.FAILED])

@@ -20,6 +20,7 @@ from flarestep.core.values._durations import (
 )
 from flarestep.core.values._errors import InvalidInputError, show
 from flarestep.core.values._names import check_text
+from flarestep.core.values._tags import Tags, check_tags
 
 MissedPolicy: TypeAlias = Literal["skip", "catch-up-latest", "catch-up-all"]
 
@@ -44,6 +45,7 @@ class Cron:
     timezone: str = "UTC"
     payload: Any = field(default=None, hash=False)
     metadata: Mapping[str, Any] | None = field(default=None, hash=False)
+    tags: Tags | None = field(default=None, hash=False)
     missed: MissedPolicy = "skip"
     max_delay: Duration = "1h"
     max_runs: int | None = None
@@ -60,6 +62,7 @@ class Cron:
         object.__setattr__(self, "timetable", Timetable(read_schedule(self.schedule), zone))
         object.__setattr__(self, "since_millis", since)
         object.__setattr__(self, "max_delay_millis", to_millis(self.max_delay, "cron max_delay"))
+        object.__setattr__(self, "tags", None if self.tags is None else check_tags(self.tags))
         self._check_policy()
         if self.metadata is not None and not (
             isinstance(self.metadata, Mapping) and all(isinstance(key, str) for key in self.metadata)

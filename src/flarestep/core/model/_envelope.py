@@ -32,9 +32,12 @@ from flarestep.core.values._json import (
 )
 from flarestep.core.values._names import check_id, check_text, id_for_key, to_instance_id, to_run_id
 from flarestep.core.values._order import check_group, check_priority
+from flarestep.core.values._tags import Tags, check_tags
 from flarestep.core.values.exact._notes import without_notes
 
 MAX_ENVELOPE_BYTES = MAX_MESSAGE_BYTES - 256  # a request adds a few bytes around it
+MADE_UP_KEY = "idem_"
+"""How the idempotency key begins of a run that was dispatched without one."""
 _RESERVED = "flarestep"
 
 
@@ -68,6 +71,7 @@ class Envelope:
     """Within a priority, the groups of a workflow take turns."""
     origin: str | None = None
     """On Cloudflare, the id of the run that this instance is a generation of, if the coordinator started it."""
+    tags: dict[str, str] = field(default_factory=dict)
 
     @property
     def address(self) -> RunAddress:
@@ -76,6 +80,11 @@ class Envelope:
     @property
     def run_id(self) -> str:
         return to_run_id(self.name, self.id)
+
+    @property
+    def given_key(self) -> str | None:
+        """The idempotency key, unless it was made up for want of one."""
+        return None if self.idempotency_key.startswith(MADE_UP_KEY) else self.idempotency_key
 
     @property
     def payload(self) -> Any:
@@ -127,6 +136,8 @@ class Envelope:
             reserved["parent"] = list(self.parent)
         if self.origin:
             reserved["origin"] = self.origin
+        if self.tags:
+            reserved["tags"] = self.tags
         if reserved or self.metadata:
             head["metadata"] = self.metadata | ({_RESERVED: {"v": ENVELOPE_FORMAT, **reserved}} if reserved else {})
         return f'{dumps(head)[:-1]},"payload":{payload}}}'
@@ -157,7 +168,7 @@ class Envelope:
             name=name,
             payload_json=reserved.get("payload") or write_parsed(payload, "payload"),
             trace_id=check_text(_given(data, "traceId", f"trace_{identity}"), "traceId", 256),
-            idempotency_key=check_text(_given(data, "idempotencyKey", f"idem_{identity}"), "idempotencyKey", 512),
+            idempotency_key=check_text(_given(data, "idempotencyKey", MADE_UP_KEY + identity), "idempotencyKey", 512),
             created_millis=now if created is None else to_epoch_millis(created, "createdAt"),
             scheduled_millis=None if scheduled is None else _check_horizon(scheduled, "scheduledAt", now),
             metadata=loads(reserved["metadata"]) if "metadata" in reserved else metadata,
@@ -165,6 +176,7 @@ class Envelope:
             priority=check_priority(reserved.get("priority", data.get("priority"))),
             group=check_group(reserved.get("group", data.get("group"))),
             origin=check_text(reserved["origin"], "first generation's id", 271) if "origin" in reserved else None,
+            tags=check_tags(reserved.get("tags", data.get("tags"))),
         )
 
     def check_received(self) -> Envelope:
@@ -250,6 +262,7 @@ def make_envelope(
     parent: RunAddress | None = None,
     priority: int | None = None,
     group: str | None = None,
+    tags: Tags | None = None,
 ) -> Envelope:
     if id is not None and idempotency_key is not None:
         raise InvalidInputError("Both id= and idempotency_key= name the run, so they could disagree. Pass one.")
@@ -266,10 +279,12 @@ def make_envelope(
     if delay is not None and (wait := to_millis(delay, "delay", longest=CENTURY)):
         scheduled = now + wait
     trace = f"trace_{fresh}" if trace_id is None else _wire_text(trace_id, "trace id", 256)
-    key = idempotency_key or f"idem_{fresh}"
+    key = idempotency_key or MADE_UP_KEY + fresh
     envelope = Envelope(instance_id, workflow, payload_json, trace, key, now, scheduled, metadata or {}, parent)
     if priority is not None or group is not None:
         envelope.priority, envelope.group = check_priority(priority), check_group(group)
+    if tags is not None:
+        envelope.tags = check_tags(tags)
     trace_dispatch(envelope)
     return envelope.check_size()
 

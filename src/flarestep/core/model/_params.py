@@ -8,7 +8,7 @@ from flarestep.core.values._errors import InvalidInputError, show
 from flarestep.core.values._json import loads
 
 _HAND_TYPED_KEYS = {"name", "workflow", "payload", "id", "metadata", "scheduledAt", "traceId"}
-_ORDER_KEYS = {"priority", "group"}
+_OPTION_KEYS = {"priority", "group", "tags"}
 
 
 def read_params(params: Any, instance_id: str, created_at: int, sole_workflow: str | None = None) -> Envelope:
@@ -22,8 +22,8 @@ def read_params(params: Any, instance_id: str, created_at: int, sole_workflow: s
         name = params.get("name", params.get("workflow"))
         names_a_workflow = isinstance(name, str) and (sole_workflow in (None, name) or "payload" in params)
         is_no_payload = sole_workflow is None or ("payload" in params and name == sole_workflow)
-        # A bare payload may well have a priority or a group of its own.
-        if names_a_workflow and params.keys() - (_ORDER_KEYS if is_no_payload else set()) <= _HAND_TYPED_KEYS:
+        # A bare payload may well have a priority, a group or tags of its own.
+        if names_a_workflow and params.keys() - (_OPTION_KEYS if is_no_payload else set()) <= _HAND_TYPED_KEYS:
             envelope = Envelope.from_wire(
                 params | {"name": name, "payload": {}}, now=created_at, instance_id=instance_id
             )

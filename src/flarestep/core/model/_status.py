@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
@@ -15,7 +16,8 @@ from flarestep.core.model._records import read_record
 from flarestep.core.model._skipped import SkippedEvent
 from flarestep.core.model._unread import UnreadEvent
 from flarestep.core.values._codec import UnfitValueError, plain_value
-from flarestep.core.values._errors import WorkflowError
+from flarestep.core.values._durations import to_epoch_millis
+from flarestep.core.values._errors import InvalidInputError, WorkflowError, show
 from flarestep.core.values._names import to_run_id
 
 StepKind: TypeAlias = Literal["step", "sleep", "wait", "undo"]
@@ -57,6 +59,14 @@ _SPELLINGS = {state.value: state for state in State} | {
     "canceled": State.CANCELLED,
     "terminated": State.CANCELLED,
 }
+TROUBLED = (State.WAITING, State.BLOCKED, State.FAILED)
+"""The states of a run that is in trouble. A waiting run is so only if it waits to try something again."""
+
+
+def check_state(text: object) -> State:
+    if (state := State.read(text)) is State.UNKNOWN:
+        raise InvalidInputError(f"The state {show(text)} is unknown. Use one of {', '.join(list(State)[:-1])}.")
+    return state
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +85,13 @@ class RunStatus:
     """The latest events that did not fit the model of their wait, oldest first."""
     unread_events: tuple[UnreadEvent, ...] = ()
     """The events that a finished run never read."""
+    key: str | None = None
+    """The idempotency key that the run was dispatched with, if it was given one."""
+    tags: Mapping[str, str] = field(default_factory=dict, hash=False)
+    cause: str | None = None
+    """Why the run has failed, is blocked or is retrying, in words that others share: `TimeoutError in charge`."""
+    troubled_at: datetime | None = None
+    """When it failed, or was first blocked or retrying for that cause."""
 
     @property
     def id(self) -> str:
@@ -88,6 +105,11 @@ class RunStatus:
     @property
     def blocked_step(self) -> str | None:
         return next((hold.step for hold in self.holds if hold.blocks), None)
+
+    @property
+    def retrying(self) -> bool:
+        """Whether the run waits to try something again. On Cloudflare only a listing can tell."""
+        return self.state is State.WAITING and self.cause is not None
 
     @property
     def settled(self) -> bool:
@@ -148,14 +170,67 @@ class History:
     envelope: Envelope | None = None
     complete: bool = True
     """False where the backend could not vouch that no step is missing."""
+    cursor: str | None = None
+    """Of a page of steps: pass it back for the next. It is None after the last."""
+    total: int | None = None
+    """Of a page of steps: how many the whole history has."""
+
+
+@dataclass(frozen=True, slots=True)
+class StepWindow:
+    """Asks for a page of a history."""
+
+    limit: int
+    after: int | None = None
+    """The position of the last step of the page before."""
+    newest_first: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class RunFilter:
+    """Picks the runs that meet all its conditions. Every bound in time is open."""
+
     workflow: str | None = None
     state: State | None = None
     created_after: int | None = None
     created_before: int | None = None
+    tags: Mapping[str, str] = field(default_factory=dict, hash=False)
+    key: str | None = None
+    """An idempotency key or a run id."""
+    cause: str | None = None
+    troubled_after: int | None = None
+    troubled_before: int | None = None
+    retrying: bool = False
+
+    @property
+    def is_of_trouble(self) -> bool:
+        """Whether it picks only runs that have a cause. Those are ordered by `troubled_at`, and not by creation."""
+        details = (self.cause, self.troubled_after, self.troubled_before)
+        return self.retrying or self.state in (State.FAILED, State.BLOCKED) or details != (None, None, None)
+
+    @property
+    def states(self) -> list[State]:
+        """Those that a run which it picks can be in."""
+        possible = [State.WAITING] if self.retrying else TROUBLED if self.is_of_trouble else State
+        return [state for state in possible if self.state in (None, state)]
+
+    def admits(self, run: RunStatus) -> bool:
+        """Whether the run meets every condition but `key`."""
+        return (
+            self.workflow in (None, run.workflow)
+            and run.state in self.states
+            and self.tags.items() <= run.tags.items()
+            and _is_between(self.created_after, run.created_at, self.created_before)
+            and (not self.is_of_trouble or (run.cause is not None and self.cause in (None, run.cause)))
+            and _is_between(self.troubled_after, run.troubled_at, self.troubled_before)
+        )
+
+
+def _is_between(after: int | None, moment: datetime | None, before: int | None) -> bool:
+    if moment is None:
+        return after is None and before is None
+    millis = to_epoch_millis(moment)
+    return (after is None or after < millis) and (before is None or millis < before)
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,6 +30,10 @@ def write_status(status: RunStatus, shown_id: str) -> str:
         "unserved": status.unserved or None,
         "skippedEvents": [dataclasses.asdict(event) for event in status.skipped_events] or None,
         "unreadEvents": [dataclasses.asdict(event) for event in status.unread_events] or None,
+        "idempotencyKey": status.key,
+        "tags": status.tags or None,
+        "cause": status.cause,
+        "troubledAt": _write_time(status.troubled_at),
     }
     if error := status.error:
         data["error"] = {"name": error.type, "message": str(error), "failure": error.to_dict()}
@@ -53,6 +57,10 @@ def read_status(data: dict[str, Any], run: RunAddress) -> RunStatus:
         data.get("unserved") is True,
         tuple(map(SkippedEvent.from_dict, data.get("skippedEvents", ()))),
         unread_events=tuple(_build(UnreadEvent, event) for event in data.get("unreadEvents", ())),
+        key=data.get("idempotencyKey") if is_ours else None,
+        tags=dict(data.get("tags") or {}),
+        cause=data.get("cause"),
+        troubled_at=read_time(data.get("troubledAt")),
     )
 
 
@@ -74,7 +82,8 @@ def write_history(history: History) -> str:
         for step in history.steps
     ]
     envelope, salt = (loads(history.envelope.to_json()), history.envelope.salt) if history.envelope else (None, "")
-    return dumps({"steps": steps, "envelope": envelope, "salt": salt, "complete": history.complete})
+    page = {} if history.total is None else {"cursor": history.cursor, "total": history.total}
+    return dumps({"steps": steps, "envelope": envelope, "salt": salt, "complete": history.complete} | page)
 
 
 def read_history(data: dict[str, Any]) -> History:
@@ -90,7 +99,7 @@ def read_history(data: dict[str, Any]) -> History:
     if envelope := data.get("envelope"):
         envelope = Envelope.from_wire(envelope, now=wall_clock(), instance_id=envelope["id"])
         envelope.salt = data.get("salt", "")
-    return History(steps, envelope, data["complete"])
+    return History(steps, envelope, data["complete"], data.get("cursor"), data.get("total"))
 
 
 def read_time(text: Any) -> datetime | None:

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import heapq
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Collection, KeysView, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, KeysView, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -316,6 +316,9 @@ class StoreEngine:
             if event_type not in self._handing_out:
                 self._spawn(self._hand_out, event_type)
             self._handing_out[event_type] = True
+
+    def parked_rows(self) -> Iterator[StepRow]:
+        return (row for timer in self._timers if (row := self.rows.get(timer.key)) and row.progress is Progress.WAITING)
 
     def hold_names(self) -> Collection[str]:
         """The parked sleeps and waits that stand for holds."""

@@ -13,11 +13,12 @@ from flarestep.core.model._envelope import Envelope
 from flarestep.core.model._failure import Failure, cancelled_with
 from flarestep.core.model._holds import read_holds, write_holds
 from flarestep.core.model._status import State
+from flarestep.core.model.finding._causes import cause_of_failure, cause_of_holds
 from flarestep.core.ports import StepCall
 from flarestep.core.replay._logging import LOGGER
 from flarestep.core.replay.tasks._tasks import Tasks
 from flarestep.core.values._json import dumps, loads
-from flarestep.runtime._formats import fresh_salt, held_rows, new_run, read_envelope
+from flarestep.runtime._formats import cause_of_retrying, fresh_salt, held_rows, new_run, read_envelope
 from flarestep.runtime._store import (
     CANCELLING,
     LONG_HISTORY_ROWS,
@@ -284,6 +285,7 @@ class Executor:
             state, wake_at = State.BLOCKED if blocked else State.WAITING, engine.next_wake()
         else:
             state, wake_at = State.QUEUED, engine.now()
+        cause = cause_of_holds(holds) or cause_of_retrying(engine.parked_rows())
         may_stay = stop is _Stop.PARKED and life.phase is Phase.WORKING and self._is_costly_to_replay()
         life.enter(Phase.CLOSING)
         if may_stay and self._place.dormant.keep(live, life.lease, self._mark):
@@ -293,7 +295,9 @@ class Executor:
             while engine.working:
                 await asyncio.wait(engine.working)
         build = live.build if state is State.BLOCKED and any(hold.awaits_code for hold in holds) else None
-        await persist(self._store.park, life.lease, state, wake_at, list(engine.awaited_types()), stored_holds, build)
+        await persist(
+            self._store.park, life.lease, state, wake_at, list(engine.awaited_types()), stored_holds, build, cause
+        )
 
     async def _end(self, ending: str, undo: Failure | None) -> None:
         if ending != CANCELLING:
@@ -308,5 +312,5 @@ class Executor:
     async def _finish(self, state: State, output: str | None, error: Failure | None) -> Signal:
         self.life.enter(Phase.CLOSING)
         failure, retention = error and dumps(error.to_dict()), self._place.retention.of(state)
-        held = await self._held_events()
-        return await persist(self._store.finish, self.life.lease, state, output, failure, retention, held)
+        held, cause = await self._held_events(), error and cause_of_failure(error)
+        return await persist(self._store.finish, self.life.lease, state, output, failure, retention, held, cause)

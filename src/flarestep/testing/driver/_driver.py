@@ -9,14 +9,16 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, TypedDict, Unpack, cast
 
-from flarestep.client._async_client import AsyncClient, check_option_names
+from flarestep.client._async_client import AsyncClient
+from flarestep.client._finding import check_option_names
 from flarestep.client._streams import Page, read_page
 from flarestep.core._execution import Execution
 from flarestep.core.define._registry import Registry
 from flarestep.core.define._workflow import Workflow
 from flarestep.core.model._envelope import Envelope, RunAddress
 from flarestep.core.model._status import History, RunFilter, RunPage, RunStatus
-from flarestep.core.ports import Action, Engine, Event, Lister, Starter
+from flarestep.core.model.finding._overview import Counts, Overview
+from flarestep.core.ports import Action, Engine, Event, Finder, Starter
 from flarestep.core.replay._current import CURRENT
 from flarestep.core.replay._scope import Scope
 from flarestep.core.replay._services import Services
@@ -280,7 +282,15 @@ class SandboxAdapter:
 
     async def list_runs(self, where: RunFilter, limit: int, cursor: str | None) -> RunPage:
         await self._driver.settle()
-        return await cast(Lister, self._real).list_runs(where, limit, cursor)
+        return await cast(Finder, self._real).list_runs(where, limit, cursor)
+
+    async def count_runs(self, where: RunFilter) -> Counts:
+        await self._driver.settle()
+        return await cast(Finder, self._real).count_runs(where)
+
+    async def overview(self, workflow: str | None) -> Overview:
+        await self._driver.settle()
+        return await cast(Finder, self._real).overview(workflow)
 
     async def aclose(self) -> None:
         await self._driver.aclose()

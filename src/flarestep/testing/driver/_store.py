@@ -116,10 +116,11 @@ class SandboxStore(SQLiteStore):
         error: str | None,
         retention: int = 0,
         held: Sequence[EventRow] = (),
+        cause: str | None = None,
     ) -> Signal:
         if state is State.COMPLETE and await self._replays_first(lease):
             return Signal.LOST
-        return await super().finish(lease, state, output, error, retention, held)
+        return await super().finish(lease, state, output, error, retention, held, cause)
 
     async def continue_run(self, lease: Lease, envelope: str, held: Sequence[EventRow]) -> Signal:
         if await self._replays_first(lease):

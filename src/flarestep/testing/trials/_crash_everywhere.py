@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from flarestep.client._async_client import Target, check_option_names
+from flarestep.client._finding import Target, check_option_names
 from flarestep.core.define._workflow import Workflow
 from flarestep.core.model._status import RunStatus
 from flarestep.core.values._durations import MINUTE

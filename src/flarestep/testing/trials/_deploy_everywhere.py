@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from flarestep.client._async_client import check_option_names
+from flarestep.client._finding import check_option_names
 from flarestep.core.define._workflow import Workflow
 from flarestep.core.model._holds import Hold
 from flarestep.core.model._status import RunStatus

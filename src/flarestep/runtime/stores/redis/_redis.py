@@ -2,9 +2,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from flarestep.core.model._status import RunFilter, State
+from flarestep.core.model._status import RunFilter, State, StepWindow
+from flarestep.core.model.finding._overview import CountRow, Survey
 from flarestep.core.sharing._cell import Request
 from flarestep.core.values._durations import wall_clock
 from flarestep.core.values._names import child_event_type
@@ -19,6 +21,7 @@ from flarestep.runtime._store import (
     Retention,
     RunRow,
     Signal,
+    StepPage,
     StepRow,
     Verdict,
     check_namespace,
@@ -27,9 +30,9 @@ from flarestep.runtime.stores._batcher import Batcher
 from flarestep.runtime.stores._builds import name_of_build
 from flarestep.runtime.stores._lanes import lane_of
 from flarestep.runtime.stores._listeners import Listener, Listeners
-from flarestep.runtime.stores._paging import window_of
 from flarestep.runtime.stores.redis import _rows as rows
 from flarestep.runtime.stores.redis._cells import Cells
+from flarestep.runtime.stores.redis._finding import count_runs, read_page, read_survey, write_search, write_survey
 from flarestep.runtime.stores.redis._pipeline import Call, Pipeline
 from flarestep.runtime.stores.redis._scripts import scripts
 from flarestep.runtime.stores.redis._server import Server
@@ -102,14 +105,22 @@ class RedisStore:
     def history(self, run_id: str) -> Awaitable[tuple[str, Sequence[StepRow]] | None]:
         return self._submit("history", rows.read_history, run_id)
 
+    def history_page(self, run_id: str, window: StepWindow) -> Awaitable[StepPage | None]:
+        return self._submit("history_page", partial(rows.read_step_page, window), run_id, *rows.write_window(window))
+
     def list_runs(
         self, where: RunFilter, limit: int, cursor: str | None
     ) -> Awaitable[tuple[Sequence[RunRow], str | None]]:
-        window = window_of(where, limit, cursor)
-        workflows = rows.write_list([] if where.workflow is None else [where.workflow])
-        states = rows.write_list(list(State) if where.state is None else [where.state])
-        numbers = map(str, (limit, *window.before, window.earliest, 0))
-        return self._submit("list_runs", rows.read_page, *workflows, *states, *numbers)
+        return self._submit("list_runs", read_page, *write_search(where, limit, cursor))
+
+    def count_runs(self, where: RunFilter) -> Awaitable[Sequence[CountRow]]:
+        return count_runs(self._submit, where)
+
+    def workflows(self) -> Awaitable[Sequence[str]]:
+        return self._submit("workflows", sorted)
+
+    def survey(self, workflow: str | None) -> Awaitable[Survey]:
+        return self._submit("survey", read_survey, *write_survey(workflow))
 
     def post_event(self, run_id: str, event_type: str, event_id: str, data: str) -> Awaitable[Verdict]:
         return self._submit("post_event", Verdict, run_id, event_type, event_id, data)
@@ -202,10 +213,11 @@ class RedisStore:
         event_types: Sequence[str],
         holds: Sequence[str],
         build: str | None = None,
+        cause: str | None = None,
     ) -> Awaitable[Signal]:
         name = name_of_build(build) if state is State.BLOCKED and build is not None else ""
         words = (state, rows.write_number(wake_at), rows.write_holds(holds), name, *rows.write_list(event_types))
-        return self._submit("park", Signal, lease.id, str(lease.epoch), *words)
+        return self._submit("park", Signal, lease.id, str(lease.epoch), cause or "", *words)
 
     def begin_ending(self, lease: Lease, ending: str) -> Awaitable[str | None]:
         return self._submit("begin_ending", rows.read_text, lease.id, str(lease.epoch), rows.write_text(ending))
@@ -221,9 +233,10 @@ class RedisStore:
         error: str | None,
         retention: int = DEFAULT_RETENTION.usual,
         held: Sequence[EventRow] = (),
+        cause: str | None = None,
     ) -> Awaitable[Signal]:
         words = (state, rows.write_text(output), rows.write_text(error), str(retention), child_event_type(lease.id))
-        return self._submit("finish", Signal, lease.id, str(lease.epoch), *words, *rows.write_held(held))
+        return self._submit("finish", Signal, lease.id, str(lease.epoch), cause or "", *words, *rows.write_held(held))
 
     def cursors(self) -> Awaitable[Mapping[str, int]]:
         return self._submit("cursors", rows.read_cursors)

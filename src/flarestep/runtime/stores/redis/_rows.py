@@ -4,8 +4,9 @@ import json
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from flarestep.core.model._status import State
+from flarestep.core.model._status import State, StepWindow
 from flarestep.core.model._unread import MAX_UNREAD_EVENTS
+from flarestep.core.model.finding._labels import tags_among
 from flarestep.runtime._store import (
     EventRow,
     Lease,
@@ -16,10 +17,10 @@ from flarestep.runtime._store import (
     Progress,
     RunRow,
     Signal,
+    StepPage,
     StepRow,
 )
 from flarestep.runtime.stores._lanes import lane_of
-from flarestep.runtime.stores._paging import cursor_after
 
 _PROGRESS = {str(progress.value): progress for progress in Progress}
 
@@ -53,6 +54,7 @@ def write_runs(runs: Sequence[NewRun]) -> list[str]:
     for run in runs:
         words += (run.id, run.workflow, run.envelope, write_number(run.start_at))
         words += (write_text(run.parent_id), run.starter_id or "", lane_of(run))
+        words += ("", "") if run.labels is None else (run.labels, "\n".join(tags_among(run.labels)))
     return words
 
 
@@ -92,8 +94,8 @@ def _read_steps(keys_and_rows: list[str]) -> list[StepRow]:
     return sorted(steps, key=lambda step: (step.position, step.key))
 
 
-def _read_run(reply: Any) -> RunRow:
-    created_at, workflow, state, updated_at, due, error, holds, skipped, output, run_id = reply
+def read_row(reply: Any) -> RunRow:
+    created_at, workflow, state, updated_at, due, error, holds, skipped, labels, cause, since, output, run_id = reply
     return RunRow(
         run_id,
         workflow,
@@ -105,6 +107,10 @@ def _read_run(reply: Any) -> RunRow:
         read_text(error),
         json.loads(holds) if holds else [],
         tuple(skipped.split("\n")) if skipped else (),
+        (),
+        labels,
+        cause,
+        read_number(since),
     )
 
 
@@ -113,15 +119,20 @@ def read_run(reply: Any) -> RunRow | None:
         return None
     row, unread = reply
     if not unread:
-        return _read_run(row)
+        return read_row(row)
     events = [(event_type, event_id or "") for event_type, ids in sorted(unread) for event_id in ids]
-    return _read_run(row)._replace(unread=tuple(events[:MAX_UNREAD_EVENTS]))
+    return read_row(row)._replace(unread=tuple(events[:MAX_UNREAD_EVENTS]))
 
 
-def read_page(reply: Any) -> tuple[list[RunRow], str | None]:
-    rows, last_sequence = reply
-    runs = [_read_run(row) for row in rows]
-    return runs, None if last_sequence is None else cursor_after(runs[-1].created_at, last_sequence)
+def write_window(window: StepWindow) -> list[str]:
+    return [str(window.limit), write_number(window.after), "-1" if window.newest_first else "1"]
+
+
+def read_step_page(window: StepWindow, reply: Any) -> StepPage | None:
+    if reply is None:
+        return None
+    envelope, steps, total, has_more = reply
+    return StepPage(envelope, _read_steps(steps)[:: -1 if window.newest_first else 1], total, bool(has_more))
 
 
 def read_history(reply: Any) -> tuple[str, list[StepRow]] | None:

@@ -8,7 +8,10 @@ from typing import NamedTuple
 
 from flarestep.core.model._skipped import MAX_SKIPPED_EVENTS
 from flarestep.core.model._unread import MAX_UNREAD_EVENTS, REMEMBERED_EVENT_IDS
+from flarestep.core.model.finding._causes import UNKNOWN_CAUSE
+from flarestep.core.model.finding._overview import ENDINGS_MILLIS, MAX_CAUSES, MAX_COUNTED_DUE, SLOT_MILLIS
 from flarestep.core.sharing._draft import OWNER
+from flarestep.core.sharing.index._paging import FEW_RUNS
 from flarestep.runtime._store import (
     ALARM,
     DEFAULT_RETENTION,
@@ -29,6 +32,12 @@ _CONSTANTS = {
     "SMALL_CELL_BYTES": 16_384,
     "BUILDS_LENGTH": MAX_BUILDS * NAME_LENGTH,
     "DEFAULT_RETENTION": DEFAULT_RETENTION.usual,
+    "ENDINGS_MILLIS": ENDINGS_MILLIS,
+    "FEW_RUNS": FEW_RUNS,
+    "MAX_CAUSES": MAX_CAUSES,
+    "MAX_COUNTED_DUE": MAX_COUNTED_DUE,
+    "SLOT_MILLIS": SLOT_MILLIS,
+    "UNKNOWN_CAUSE": UNKNOWN_CAUSE,
     "LONG_HISTORY_ROWS": LONG_HISTORY_ROWS,
     "LONGEST_REPRIEVE": LONGEST_REPRIEVE,
     "MAX_SKIPPED_EVENTS": MAX_SKIPPED_EVENTS,
@@ -39,7 +48,17 @@ _CONSTANTS = {
     "REMEMBERED_EVENT_IDS": REMEMBERED_EVENT_IDS,
     "SWEEPER_PATIENCE": SWEEPER_PATIENCE,
 }
-_READS = ("read", "history", "list_runs", "buffered_types", "served", "cursors", "read_cell", "due_alarms")
+_READS: tuple[str, ...] = (
+    "read",
+    "history",
+    "history_page",
+    "buffered_types",
+    "served",
+    "cursors",
+    "read_cell",
+    "due_alarms",
+)
+_READS += ("list_runs", "count_runs", "workflows", "survey")
 
 # Declared flags make Redis refuse a script whole, before it starts, when it is full, read-only or cannot write its log.
 # A full server still lets workers keep their leases, and lets pruning make room.
@@ -84,6 +103,9 @@ def scripts() -> dict[str, Script]:
     for_generations = generations.pop("prelude")
     generations |= {name: bodies[name] for name in ("finish", "cancel", "restart")}
     bodies |= {name: f"{for_generations}\n{body}" for name, body in generations.items()}
+    finding = _read_folder("lua/finding")
+    for_finding = finding.pop("prelude")
+    bodies |= {name: f"{for_finding}\n{body}" for name, body in finding.items()}
     prelude = "".join(f"local {name} = {value!r}\n" for name, value in _CONSTANTS.items()) + bodies.pop("prelude")
     sources = {
         name: f"#!lua{_FLAGS.get(name, '')}\nlocal WRITES = {str(name not in _READS).lower()}\n"

@@ -5,6 +5,7 @@ from typing import Any
 
 from flarestep.core.model._skipped import MAX_SKIPPED_EVENTS
 from flarestep.core.model._status import State
+from flarestep.core.model.finding._causes import UNKNOWN_CAUSE
 from flarestep.core.values._json import dumps
 from flarestep.runtime._store import (
     BLOCKED,
@@ -36,6 +37,7 @@ from flarestep.runtime.stores.sql._rows import (
     begin_generation,
     buffered_types_of,
     end,
+    ending_values,
     find,
     list_lane,
     put_back,
@@ -194,9 +196,14 @@ def park(
     event_types: Sequence[str],
     holds: Sequence[str],
     build: str | None,
+    cause: str | None,
 ) -> Signal:
     if (run := _held(db, lease)) is None:
         return Signal.LOST
+    cause = cause or (UNKNOWN_CAUSE if state is State.BLOCKED else None)
+    if cause != run.cause:
+        trouble = (cause, db.now if cause else None, run.seq)
+        db.execute("UPDATE flarestep_runs SET cause = ?, troubled_at = ? WHERE seq = ?", trouble)
     builds = _with_build(db, run, build) if state is State.BLOCKED and build is not None else None
     if run.flags & PAUSING:
         state, wake_at, event_types = State.PAUSED, None, ()
@@ -259,8 +266,9 @@ def finish(
     error: str | None,
     retention: int,
     held: Sequence[EventRow],
+    cause: str | None,
 ) -> Signal:
-    values = (state.value, output, error, db.now, db.now + retention, db.namespace, *lease)
+    values = (*ending_values(db, state, output, error, retention, cause), db.namespace, *lease)
     if not held and db.execute(_END_PLAIN_RUN, values).rowcount:
         db.announce(lease.id)
         return Signal.GO
@@ -270,5 +278,5 @@ def finish(
         return Signal.END
     if state is not State.FAILED or run.flags & UNDONE:
         put_back(db, run, held)
-    end(db, run, state, output, error, retention)
+    end(db, run, state, output, error, retention, cause)
     return Signal.GO

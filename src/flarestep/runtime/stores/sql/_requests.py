@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from flarestep.core.model._status import State
+from flarestep.core.sharing.index._tables import add_tags
 from flarestep.runtime._store import CANCELLING, DEFAULT_RETENTION, WORK, NewRun, StepRow, Verdict
 from flarestep.runtime.stores._lanes import lane_of
 from flarestep.runtime.stores.sql._rows import (
@@ -36,16 +37,18 @@ def create(db: Transaction, runs: Sequence[NewRun]) -> list[bool]:
     for run in runs:
         due = max(now, run.start_at or 0)
         state = "scheduled" if due > now else "queued"
-        starter_id, lane = run.parent_id or run.starter_id or "", lane_of(run)
+        origin, lane = (run.parent_id, run.parent_id or run.starter_id or ""), lane_of(run)
         inserted = db.execute(
             "INSERT INTO flarestep_runs (namespace, id, workflow, state, created_at, updated_at, start_at, due,"
-            " parent_id, starter_id, lane) VALUES (?, ?, ?, ?, ?5, ?5, ?, ?, ?, ?, ?)"
+            " parent_id, starter_id, lane, labels) VALUES (?, ?, ?, ?, ?5, ?5, ?, ?, ?, ?, ?, ?)"
             " ON CONFLICT (namespace, id) DO NOTHING",
-            (db.namespace, run.id, run.workflow, state, now, run.start_at, due, run.parent_id, starter_id, lane),
+            (db.namespace, run.id, run.workflow, state, now, run.start_at, due, *origin, lane, run.labels),
         )
         created.append(inserted.rowcount == 1)
         if inserted.rowcount:
             db.execute("INSERT INTO flarestep_envelopes VALUES (?, ?)", (inserted.lastrowid, run.envelope))
+            if run.labels is not None:
+                add_tags(db, run.labels, now, inserted.lastrowid or 0)
             list_lane(db, run.workflow, lane)
             db.announce(WORK)
     return created
@@ -166,6 +169,8 @@ def retry(db: Transaction, run_id: str, note: StepRow) -> Verdict:
 
 def _reopen(db: Transaction, run: Run) -> None:
     db.execute(
-        "UPDATE flarestep_runs SET recoveries = 0, ending = NULL, error = NULL, output = NULL WHERE seq = ?", (run.seq,)
+        "UPDATE flarestep_runs SET recoveries = 0, ending = NULL, error = NULL, output = NULL, cause = NULL,"
+        " troubled_at = NULL WHERE seq = ?",
+        (run.seq,),
     )
     queue(db, run)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from flarestep.core.model._status import State
 from flarestep.core.model._unread import REMEMBERED_EVENT_IDS
+from flarestep.core.model.finding._causes import UNKNOWN_CAUSE
 from flarestep.core.sharing._draft import OWNER
 from flarestep.core.values._names import child_event_type
 from flarestep.runtime._store import WORK, EventRow, Progress, StepRow, alarm_topic
@@ -28,7 +29,8 @@ _WRITE_STEP = (
 )
 END_RUN = (
     "UPDATE flarestep_runs SET state = ?1, output = ?2, error = ?3, updated_at = ?4, expires_at = ?5, due = NULL,"
-    f" flags = flags & ~{PAUSING | ENDING_UNSEEN}, awaited = NULL, hold_names = NULL, builds = NULL"
+    f" flags = flags & ~{PAUSING | ENDING_UNSEEN}, awaited = NULL, hold_names = NULL, builds = NULL,"
+    " cause = ?6, troubled_at = ?7"
 )
 RESERVED = "substr(type, 1, 1) = '@'"
 """Picks the events that are flarestep's own."""
@@ -97,13 +99,14 @@ class Run(NamedTuple):
     ending: str | None
     workflow: str
     lane: str
+    cause: str | None
 
 
 RUN_COLUMNS = ", ".join(Run._fields)
 # By format, since a file is not migrated just to be read.
 _FIND = {
     version: f"SELECT {columns} FROM flarestep_runs WHERE namespace = ? AND id = ?"
-    for version, columns in {1: RUN_COLUMNS.replace("lane", "''"), 2: RUN_COLUMNS}.items()
+    for version, columns in {1: RUN_COLUMNS.replace("lane, cause", "'', NULL"), 2: RUN_COLUMNS}.items()
 }
 
 
@@ -134,8 +137,24 @@ def queue(db: Transaction, run: Run) -> None:
     db.announce(WORK)
 
 
-def end(db: Transaction, run: Run, state: State, output: str | None, error: str | None, retention: int) -> None:
-    db.execute(f"{END_RUN} WHERE seq = ?", (state.value, output, error, db.now, db.now + retention, run.seq))
+def ending_values(
+    db: Transaction, state: State, output: str | None, error: str | None, retention: int, cause: str | None = None
+) -> tuple[Any, ...]:
+    """Those of `END_RUN`."""
+    trouble = (cause or UNKNOWN_CAUSE, db.now) if state is State.FAILED else (None, None)
+    return (state.value, output, error, db.now, db.now + retention, *trouble)
+
+
+def end(
+    db: Transaction,
+    run: Run,
+    state: State,
+    output: str | None,
+    error: str | None,
+    retention: int,
+    cause: str | None = None,
+) -> None:
+    db.execute(f"{END_RUN} WHERE seq = ?", (*ending_values(db, state, output, error, retention, cause), run.seq))
     list_lane(db, run.workflow, run.lane)
     db.announce(run.id)
     ring = f"UPDATE flarestep_alarms SET due = ?, run_id = NULL WHERE namespace = ? AND run_id = ? AND {WATCHES}"
@@ -181,7 +200,8 @@ def begin_generation(db: Transaction, run: Run, envelope: str) -> None:
     db.execute("UPDATE flarestep_envelopes SET envelope = ? WHERE run = ?", (envelope, run.seq))
     db.execute(
         f"UPDATE flarestep_runs SET flags = flags & {HAS_STARTS}, began_at = ?, start_at = NULL, recoveries = 0,"
-        " ending = NULL, error = NULL, output = NULL, builds = NULL, restart_token = NULL, lane = ? WHERE seq = ?",
+        " ending = NULL, error = NULL, output = NULL, builds = NULL, restart_token = NULL, lane = ?,"
+        " cause = NULL, troubled_at = NULL WHERE seq = ?",
         (db.now, run.lane, run.seq),
     )
     queue(db, run)

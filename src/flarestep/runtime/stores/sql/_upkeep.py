@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from flarestep.core.model._status import State
+from flarestep.core.sharing.index._tables import drop_tags, gather_old_endings
 from flarestep.runtime._store import LONGEST_REPRIEVE, SWEEPER_PATIENCE, NewRun, Retention
 from flarestep.runtime.stores.sql._cells import clear_cells_of
 from flarestep.runtime.stores.sql._requests import create
@@ -17,7 +18,9 @@ from flarestep.runtime.stores.sql._rows import (
     find,
 )
 
-_FINISHED_RUNS = f"SELECT {RUN_COLUMNS}, starter_id, updated_at FROM flarestep_runs WHERE namespace = ?"
+_FINISHED_RUNS = (
+    f"SELECT {RUN_COLUMNS}, starter_id, updated_at, labels, created_at FROM flarestep_runs WHERE namespace = ?"
+)
 _EXPIRED = f"{_FINISHED_RUNS} AND expires_at < ? ORDER BY expires_at, seq LIMIT ?"
 _EXPIRED_MIGRATED = f"{_FINISHED_RUNS} AND state = ? AND kept_from < ? ORDER BY kept_from, seq LIMIT ?"
 
@@ -65,7 +68,7 @@ def prune(db: Transaction, limit: int, migrated: Retention) -> tuple[list[str], 
         bounds = (db.now - migrated.of(State(state)), limit + 1 - len(expired))
         expired += db.execute(_EXPIRED_MIGRATED, (db.namespace, state, *bounds)).fetchall()
     deleted = []
-    for *columns, starter_id, ended_at in expired[:limit]:
+    for *columns, starter_id, ended_at, labels, created_at in expired[:limit]:
         run = Run._make(columns)
         starter = _find_starter(db, run, run.parent_id or starter_id)
         if starter is not None and _is_needed_by(db, run, starter):
@@ -78,6 +81,7 @@ def prune(db: Transaction, limit: int, migrated: Retention) -> tuple[list[str], 
             db.execute("UPDATE flarestep_runs SET flags = ? WHERE seq = ?", (starter.flags | CHILD_PRUNED, starter.seq))
         delete_history(db, run)
         clear_cells_of(db, run)
+        drop_tags(db, labels, created_at, run.seq)
         db.execute("DELETE FROM flarestep_envelopes WHERE run = ?", (run.seq,))
         db.execute("DELETE FROM flarestep_runs WHERE seq = ?", (run.seq,))
         deleted.append(run)
@@ -85,6 +89,8 @@ def prune(db: Transaction, limit: int, migrated: Retention) -> tuple[list[str], 
         highest = max(run.epoch for run in deleted)
         db.execute("UPDATE flarestep_epochs SET highest = ?1 WHERE highest < ?1", (highest,))
         _keep_for_sweeper(db, deleted)
+    if len(expired) <= limit:
+        gather_old_endings(db)
     return [run.id for run in deleted], len(expired) > limit
 
 

@@ -2,8 +2,13 @@ local _, run = hold()
 if not run then
   return reply(LOST)
 end
-local state, wake_at, holds = argument(), tonumber(argument()), argument()
+local cause, state, wake_at, holds = argument(), argument(), tonumber(argument()), argument()
 local build, event_types = argument(), list_argument()
+
+cause = cause ~= '' and cause or state == 'blocked' and UNKNOWN_CAUSE
+if cause ~= run.cause then
+  set_cause(run, cause)
+end
 
 local builds = build ~= '' and (run.builds or '')
 if builds then

@@ -13,6 +13,11 @@
 --   dormant:WORKFLOW         sorted  the same, of those that have no turn yet
 --   ready:WORKFLOW           sorted  "RANK TURN DUE SEQUENCE LANE", in byte order
 --   state:STATE:WORKFLOW     sorted  places, in byte order
+--   trouble:STATE:WORKFLOW   sorted  places of the runs that have a cause, with `troubled_at` for their time
+--   cause:STATE:CAUSE\nWORKFLOW      the same, for one cause
+--   causes:STATE:WORKFLOW    sorted  causes, by minus the number of their runs
+--   tag:NAME=VALUE           sorted  places, in byte order
+--   endings:SLOT             hash    STATE WORKFLOW -> how many runs ended in that slot of time; it expires
 --   blocked:WORKFLOW         sorted  "BUILDS PLACE", in byte order, for runs that those builds have failed to move
 --   expiry                   sorted  places of finished runs, by when they may be pruned
 --   ended:STATE              sorted  places of runs that ended under format 1, by when
@@ -185,7 +190,7 @@ end
 local function find(id)
   local key = prefix .. 'run:' .. id
   local fields = call('HMGET', key, 'state', 'epoch', 'ending', 'pausing', 'recoveries', 'workflow', 'place', 'due',
-    'builds', 'has_starts', 'lane', 'parent')
+    'builds', 'has_starts', 'lane', 'parent', 'cause', 'troubled_at')
   return fields[1] and {
     id = id,
     key = key,
@@ -201,6 +206,8 @@ local function find(id)
     has_starts = fields[10],
     lane = fields[11] ~= '' and fields[11],
     parent = fields[12],
+    cause = fields[13],
+    troubled_at = fields[14],
   }
 end
 
@@ -214,11 +221,69 @@ local function hold()
   return run.ending and END or run.pausing and PAUSE or GO, run
 end
 
+local function trouble_key(state, workflow, cause)
+  return prefix .. (cause and 'cause:' .. state .. ':' .. cause .. '\n' or 'trouble:' .. state .. ':') .. workflow
+end
+
+local function place_in_trouble(place, troubled_at)
+  return string.rep('0', TIME_DIGITS - #troubled_at) .. troubled_at .. place:sub(TIME_DIGITS + 1)
+end
+
+local function is_troubled(state)
+  return state == 'waiting' or state == 'blocked' or state == 'failed'
+end
+
+-- Adds a run that has a cause to the indexes of trouble, or with a `change` of -1 takes it out.
+local function index_trouble(run, state, change)
+  if not is_troubled(state) then
+    return
+  end
+  local place, causes = place_in_trouble(run.place, run.troubled_at), prefix .. 'causes:' .. state .. ':' .. run.workflow
+  for _, key in ipairs({ trouble_key(state, run.workflow), trouble_key(state, run.workflow, run.cause) }) do
+    if change == 1 then
+      call('ZADD', key, '0', place)
+    else
+      call('ZREM', key, place)
+    end
+  end
+  if tonumber(call('ZINCRBY', causes, -change, run.cause)) == 0 then
+    call('ZREM', causes, run.cause)
+  end
+end
+
+-- Only a running run may be given a cause, since `move` is what adds it to the indexes.
+local function set_cause(run, cause)
+  if run.cause then
+    index_trouble(run, run.state, -1)
+  end
+  if cause then
+    call('HSET', run.key, 'cause', cause, 'troubled_at', now_digits)
+  elseif run.cause then
+    call('HDEL', run.key, 'cause', 'troubled_at')
+  end
+  run.cause, run.troubled_at = cause, now_digits
+end
+
+-- `tags` has one on each line.
+local function index_tags(tags, place, is_added)
+  for tag in string.gmatch(tags, '[^\n]+') do
+    if is_added then
+      call('ZADD', prefix .. 'tag:' .. tag, '0', place)
+    else
+      call('ZREM', prefix .. 'tag:' .. tag, place)
+    end
+  end
+end
+
 -- The one way to change a run's state, so that the indexes follow. Further arguments are fields and their values.
 local function move(run, state, due, ...)
   if state ~= run.state then
     call('ZREM', state_key(run.state, run.workflow), run.place)
     call('ZADD', state_key(state, run.workflow), '0', run.place)
+    if run.cause then
+      index_trouble(run, run.state, -1)
+      index_trouble(run, state, 1)
+    end
   end
   local due_digits = digits(due)
   index_due(run, due_digits)
@@ -245,6 +310,7 @@ end
 
 local function reopen(run)
   forget_expiry(run)
+  set_cause(run, false)
   queue(run)
   call('HDEL', run.key, 'recoveries', 'ending', 'error', 'output', 'builds')
 end
@@ -277,7 +343,7 @@ local function create_runs()
   local created = {}
   for index = 1, tonumber(argument()) do
     local id, workflow, envelope, start_at, parent = argument(), argument(), argument(), argument(), argument()
-    local starter, lane, key = argument(), argument(), prefix .. 'run:' .. id
+    local starter, lane, labels, tags, key = argument(), argument(), argument(), argument(), prefix .. 'run:' .. id
     created[index] = 1 - call('EXISTS', key)
     if created[index] == 1 then
       local place = string.rep('0', TIME_DIGITS - #now_digits) .. now_digits
@@ -293,6 +359,10 @@ local function create_runs()
       end
       if lane ~= '' then
         call('HSET', key, 'lane', lane)
+      end
+      if labels ~= '' then
+        call('HSET', key, 'labels', labels, 'tags', tags)
+        index_tags(tags, place, true)
       end
       call('SET', prefix .. 'envelope:' .. id, envelope)
       index_due({ workflow = workflow, lane = lane ~= '' and lane, place = place }, due)
@@ -366,8 +436,13 @@ local function find_parent(run)
   return run.parent ~= '' and find(run.parent:sub(2))
 end
 
-local function end_run(run, state, output, failure, retention, event_type_for_parent)
+local function end_run(run, state, output, failure, retention, event_type_for_parent, cause)
+  set_cause(run, state == 'failed' and (cause ~= '' and cause or UNKNOWN_CAUSE))
   move(run, state, nil, 'holds', '', 'output', output, 'error', failure)
+  local endings = prefix .. 'endings:' .. digits(now - now % SLOT_MILLIS)
+  if call('HINCRBY', endings, state .. ' ' .. run.workflow, '1') == 1 then
+    call('PEXPIRE', endings, digits(ENDINGS_MILLIS + 2 * SLOT_MILLIS))
+  end
   if run.pausing or run.ending or run.builds then
     call('HDEL', run.key, 'pausing', 'ending_unseen', 'builds')
   end
@@ -389,11 +464,15 @@ end
 
 local function describe(id, with_output)
   local key = prefix .. 'run:' .. id
-  local row = call('HMGET', key, 'place', 'workflow', 'state', 'updated_at', 'due', 'error', 'holds', 'skipped')
+  local row = call('HMGET', key, 'place', 'workflow', 'state', 'updated_at', 'due', 'error', 'holds', 'skipped',
+    'labels', 'cause', 'troubled_at')
   if not row[1] then
     return false
   end
   row[1] = tonumber(row[1]:sub(1, TIME_DIGITS))
-  row[9], row[10] = with_output and call('HGET', key, 'output'), id
+  if not row[10] and (row[3] == 'failed' or row[3] == 'blocked') then -- under format 1, which had no index of trouble
+    row[10], row[11] = UNKNOWN_CAUSE, digits(row[1])
+  end
+  row[12], row[13] = with_output and call('HGET', key, 'output'), id
   return row
 end

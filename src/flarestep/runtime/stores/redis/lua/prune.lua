@@ -51,6 +51,8 @@ for index = 1, math.min(limit, #expired) do
     for _, key in ipairs(call('SMEMBERS', prefix .. 'owned:' .. run.id)) do
       clear_cell(key)
     end
+    set_cause(run, false)
+    index_tags(call('HGET', run.key, 'tags') or '', run.place, false)
     call('UNLINK', run.key, prefix .. 'envelope:' .. run.id)
     call('ZREM', state_key(run.state, run.workflow), run.place)
     if call('HINCRBY', prefix .. 'workflows', run.workflow, '-1') == 0 then

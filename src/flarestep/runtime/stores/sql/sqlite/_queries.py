@@ -1,45 +1,55 @@
 """The SQLite store's reads. `Store` says what each one means."""
 
-import heapq
 import sqlite3
 from collections.abc import Sequence
 from typing import Any
 
-from flarestep.core.model._status import RunFilter, State
+from flarestep.core.model._status import RunFilter, State, StepWindow
 from flarestep.core.model._unread import MAX_UNREAD_EVENTS
-from flarestep.runtime._store import RunRow, StepRow
-from flarestep.runtime.stores._paging import Window, cursor_after
+from flarestep.core.model.finding._overview import MAX_COUNTED_DUE, CountRow, DueRow, Survey
+from flarestep.core.sharing.index import _search, _survey
+from flarestep.core.sharing.index._paging import Window, cursor_after
+from flarestep.runtime._store import RunRow, StepPage, StepRow
 from flarestep.runtime.stores.sql._rows import (
     RESERVED,
+    STEP_COLUMNS,
     Transaction,
     buffered_types_of,
     envelope_of,
     find,
     read_names,
+    read_step,
     steps_of,
 )
+from flarestep.runtime.stores.sql.sqlite._migration import AS_IF_MIGRATED
 from flarestep.runtime.stores.sql.sqlite._schema import SQLITE_FORMAT
 
-_SELECT_RUN = "SELECT id, workflow, state, created_at, updated_at, due, {output}, error, {lists} FROM flarestep_runs"
-# By format, since a file is not migrated just to be read.
-_LISTS = {1: "holds, NULL", 2: "hold_names, skipped"}
+_COLUMNS = (
+    "id, workflow, state, created_at, updated_at, due, output, error, hold_names, skipped, labels, cause, troubled_at"
+)
 _UNREAD = f"flarestep_events INDEXED BY flarestep_events_buffered WHERE data IS NOT NULL AND NOT {RESERVED} AND run ="
 _SEQ_IF_UNREAD = f"(SELECT run FROM {_UNREAD} flarestep_runs.seq LIMIT 1)"
-_READ = {
-    version: _SELECT_RUN.format(output="output", lists=f"{lists}, {_SEQ_IF_UNREAD}") + " WHERE namespace = ? AND id = ?"
-    for version, lists in _LISTS.items()
-}
-_READ_IF_CURRENT = f"{_READ[SQLITE_FORMAT]} AND (SELECT version FROM flarestep_format) = {SQLITE_FORMAT}"
-_READ_LISTED = {
-    version: _SELECT_RUN.format(output="NULL", lists=lists) + " WHERE seq = ?" for version, lists in _LISTS.items()
-}
-_RANGE = (
-    "SELECT created_at, seq FROM flarestep_runs INDEXED BY flarestep_runs_by_state"
-    " WHERE namespace = ? AND workflow = ? AND state = ?"
+_READ = f"SELECT {_COLUMNS}, {_SEQ_IF_UNREAD} FROM flarestep_runs WHERE namespace = ? AND id = ?"
+_READ_IF_CURRENT = f"{_READ} AND (SELECT version FROM flarestep_format) = {SQLITE_FORMAT}"
+_READ_LISTED = f"SELECT {_COLUMNS.replace('output', 'NULL')} FROM flarestep_runs WHERE seq = ?"
+_OF_WORKFLOW = "namespace = ?1 AND workflow = ?2 AND due BETWEEN 0 AND ?3"
+_PLAIN_DUE = f"SELECT due FROM flarestep_runs WHERE {_OF_WORKFLOW} AND lane = ''"
+_LISTED_DUE = (
+    f"SELECT run.due FROM (SELECT lane FROM flarestep_lanes WHERE {_OF_WORKFLOW} ORDER BY due LIMIT {MAX_COUNTED_DUE})"
+    f" CROSS JOIN flarestep_runs AS run USING (lane) WHERE {_OF_WORKFLOW}"
 )
-# Two queries, because SQLite would serve `(created_at, seq) < (?, ?)` by walking the runs of that millisecond.
-_REST_OF_MILLISECOND = f"{_RANGE} AND created_at = ? AND seq < ? ORDER BY seq DESC LIMIT ?"
-_EARLIER = f"{_RANGE} AND created_at >= ? AND created_at < ? ORDER BY created_at DESC, seq DESC LIMIT ?"
+_DUE = f"SELECT count(*), min(due) FROM ({{}} LIMIT {MAX_COUNTED_DUE})"
+
+
+def _as_current(db: Transaction) -> Transaction:
+    if db.format == SQLITE_FORMAT:
+        return db
+
+    def execute(query: str, values: Sequence[Any]) -> Any:
+        head, recursive, rest = query.partition("WITH RECURSIVE")
+        return db.execute(f"WITH RECURSIVE {AS_IF_MIGRATED} {f', {rest}' if recursive else head}", values)
+
+    return Transaction(execute, db.namespace, db.now, db.format)
 
 
 def read_plainly(sqlite: sqlite3.Connection, namespace: str, run_id: str) -> RunRow | None:
@@ -52,7 +62,7 @@ def read_plainly(sqlite: sqlite3.Connection, namespace: str, run_id: str) -> Run
 
 
 def read(db: Transaction, run_id: str) -> RunRow | None:
-    row = db.one(_READ[db.format], (db.namespace, run_id))
+    row = _as_current(db).one(_READ, (db.namespace, run_id))
     if row is None:
         return None
     run = _run_row(row[:-1])
@@ -65,6 +75,20 @@ def read(db: Transaction, run_id: str) -> RunRow | None:
 def history(db: Transaction, run_id: str) -> tuple[str, list[StepRow]] | None:
     run = find(db, run_id)
     return None if run is None else (envelope_of(db, run), steps_of(db, run))
+
+
+def history_page(db: Transaction, run_id: str, window: StepWindow) -> StepPage | None:
+    if (run := find(db, run_id)) is None:
+        return None
+    order, beyond = ("DESC", "<") if window.newest_first else ("ASC", ">")
+    steps = f"FROM flarestep_steps WHERE run = ?1 AND coalesce(position {beyond} ?2, 1)"
+    rest = (run.seq, window.after)
+    positions = db.all(f"SELECT DISTINCT position {steps} ORDER BY 1 {order} LIMIT ?3", (*rest, window.limit + 1))
+    end = positions[-1][0] if len(positions) > window.limit else None
+    page = f"SELECT {STEP_COLUMNS} {steps} AND coalesce(?3 {beyond} position, 1) ORDER BY position {order}, key {order}"
+    rows = [read_step(row) for row in db.all(page, (*rest, end))]
+    total = db.value("SELECT count(*) FROM flarestep_steps WHERE run = ?", rest[:1])
+    return StepPage(envelope_of(db, run), rows, total, end is not None)
 
 
 def buffered_types(db: Transaction, run_id: str) -> list[str]:
@@ -80,31 +104,35 @@ def served(db: Transaction, workflows: Sequence[str]) -> list[str]:
 
 
 def list_runs(db: Transaction, where: RunFilter, limit: int, window: Window) -> tuple[list[RunRow], str | None]:
-    time, _ = window.before
-    parts = {_EARLIER: (window.earliest, time)}
-    if time >= window.earliest:
-        parts[_REST_OF_MILLISECOND] = window.before
-    # One index serves every filter: each workflow and state is a sorted range of it, and the ranges are merged.
-    ranges = (
-        db.execute(query, (db.namespace, workflow, state.value, *bounds, limit + 1)).fetchall()
-        for workflow in (_workflows(db) if where.workflow is None else [where.workflow])
-        for state in (State if where.state is None else [where.state])
-        for query, bounds in parts.items()
-    )
-    found = heapq.nlargest(limit + 1, (place for places in ranges for place in places))
-    runs = [_run_row(db.one(_READ_LISTED[db.format], (seq,))) for _, seq in found[:limit]]
+    found = _search.find_places(db := _as_current(db), where, limit + 1, window)
+    runs = [_run_row(db.one(_READ_LISTED, (seq,))) for _, seq in found[:limit]]
     return runs, cursor_after(*found[limit - 1]) if len(found) > limit else None
 
 
-def _workflows(db: Transaction) -> list[str]:
-    following = "SELECT min(workflow) FROM flarestep_runs WHERE namespace = ? AND workflow > ?"
-    names = [""]
-    while (name := db.value(following, (db.namespace, names[-1]))) is not None:
-        names.append(name)
-    return names[1:]
+def count_runs(db: Transaction, where: RunFilter) -> list[CountRow]:
+    return _search.count_runs(_as_current(db), where)
+
+
+def workflows(db: Transaction) -> list[str]:
+    return _search.workflows(db)
+
+
+def survey(db: Transaction, workflow: str | None) -> Survey:
+    found = _survey.survey(db := _as_current(db), workflow)
+    due = []
+    for name in dict.fromkeys(row.workflow for row in found.states):
+        lanes = [
+            db.one(_DUE.format(runs), (db.namespace, name, db.now))
+            for runs in (f"{_PLAIN_DUE} ORDER BY due", _LISTED_DUE)
+        ]
+        if count := sum(runs for runs, _ in lanes):
+            due.append(DueRow(name, min(count, MAX_COUNTED_DUE), min(since for runs, since in lanes if runs)))
+    return found._replace(due=due)
 
 
 def _run_row(row: Any) -> RunRow:
-    run_id, workflow, state, created_at, updated_at, due, output, error, holds, skipped = row
-    lists = read_names(holds), tuple(read_names(skipped))
-    return RunRow(run_id, workflow, State(state), created_at, updated_at, due, output, error, *lists)
+    run_id, workflow, state, created_at, updated_at, due, output, error, holds, skipped, labels, cause, since = row
+    lists = read_names(holds), tuple(read_names(skipped)), ()
+    return RunRow(
+        run_id, workflow, State(state), created_at, updated_at, due, output, error, *lists, labels, cause, since
+    )

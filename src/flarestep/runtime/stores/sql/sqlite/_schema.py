@@ -3,8 +3,9 @@
 import sqlite3
 
 from flarestep.core.sharing._tables import SQLITE_CELL_TABLES
+from flarestep.core.sharing.index._schema import SQLITE_INDEX_TABLES
 from flarestep.core.values._errors import InvalidInputError
-from flarestep.runtime.stores.sql.sqlite._migration import ALTER_FORMAT_1, SHUT_OUT_FORMAT_1
+from flarestep.runtime.stores.sql.sqlite._migration import ALTER_FORMAT_1, COUNT_FORMAT_1, SHUT_OUT_FORMAT_1
 
 SQLITE_FORMAT = 2
 
@@ -43,7 +44,10 @@ CREATE TABLE flarestep_runs (
     starter_id TEXT,  -- empty if no run started this one, and null if format 1 did not say
     began_at INTEGER,  -- when its generation did, unless that is the first
     lane TEXT NOT NULL DEFAULT '',
-    skipped TEXT  -- the latest events that did not fit, as JSON
+    skipped TEXT,  -- the latest events that did not fit, as JSON
+    labels TEXT,
+    cause TEXT,
+    troubled_at INTEGER
 );
 CREATE UNIQUE INDEX flarestep_runs_by_id ON flarestep_runs (namespace, id);
 CREATE INDEX flarestep_runs_by_state ON flarestep_runs (namespace, workflow, state, created_at);
@@ -88,7 +92,7 @@ CREATE TABLE flarestep_cursors (
 """
 
 
-_ADDED_IN_2 = f"""{SQLITE_CELL_TABLES}
+_ADDED_IN_2 = f"""{SQLITE_CELL_TABLES}{SQLITE_INDEX_TABLES}
 CREATE INDEX flarestep_runs_by_due ON flarestep_runs (namespace, workflow, lane, due) WHERE due IS NOT NULL;
 CREATE INDEX flarestep_runs_by_expiry ON flarestep_runs (namespace, expires_at) WHERE expires_at IS NOT NULL;
 CREATE INDEX flarestep_runs_by_builds ON flarestep_runs (namespace, workflow, builds)
@@ -173,7 +177,7 @@ def check_format(connection: sqlite3.Connection, path: str, *, will_write: bool)
     """
     version: int = connection.execute("SELECT version FROM flarestep_format").fetchall()[0][0]
     if version == 1 and will_write:
-        _execute_all(connection, ALTER_FORMAT_1 + _ADDED_IN_2 + SHUT_OUT_FORMAT_1)
+        _execute_all(connection, ALTER_FORMAT_1 + _ADDED_IN_2 + COUNT_FORMAT_1 + SHUT_OUT_FORMAT_1)
         return SQLITE_FORMAT
     if version not in (1, SQLITE_FORMAT):
         raise InvalidInputError(

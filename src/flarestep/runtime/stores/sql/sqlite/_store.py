@@ -3,8 +3,10 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from flarestep.core.model._status import RunFilter, State
+from flarestep.core.model._status import RunFilter, State, StepWindow
+from flarestep.core.model.finding._overview import CountRow, Survey
 from flarestep.core.sharing._cell import Request
+from flarestep.core.sharing.index._paging import window_of
 from flarestep.core.values._durations import wall_clock
 from flarestep.runtime._store import (
     DEFAULT_RETENTION,
@@ -16,12 +18,12 @@ from flarestep.runtime._store import (
     Retention,
     RunRow,
     Signal,
+    StepPage,
     StepRow,
     Verdict,
     check_namespace,
 )
 from flarestep.runtime.stores._listeners import Listener
-from flarestep.runtime.stores._paging import window_of
 from flarestep.runtime.stores.sql import _cells as cells
 from flarestep.runtime.stores.sql import _leases as worker
 from flarestep.runtime.stores.sql import _requests as requests
@@ -73,10 +75,22 @@ class SQLiteStore:
     def history(self, run_id: str) -> Awaitable[tuple[str, Sequence[StepRow]] | None]:
         return self._read(queries.history, run_id)
 
+    def history_page(self, run_id: str, window: StepWindow) -> Awaitable[StepPage | None]:
+        return self._read(queries.history_page, run_id, window)
+
     def list_runs(
         self, where: RunFilter, limit: int, cursor: str | None
     ) -> Awaitable[tuple[Sequence[RunRow], str | None]]:
         return self._read(queries.list_runs, where, limit, window_of(where, limit, cursor))
+
+    def count_runs(self, where: RunFilter) -> Awaitable[Sequence[CountRow]]:
+        return self._read(queries.count_runs, where)
+
+    def workflows(self) -> Awaitable[Sequence[str]]:
+        return self._read(queries.workflows)
+
+    def survey(self, workflow: str | None) -> Awaitable[Survey]:
+        return self._read(queries.survey, workflow)
 
     def post_event(self, run_id: str, event_type: str, event_id: str, data: str) -> Awaitable[Verdict]:
         return self._write(requests.post_event, run_id, event_type, event_id, data)
@@ -159,8 +173,9 @@ class SQLiteStore:
         event_types: Sequence[str],
         holds: Sequence[str],
         build: str | None = None,
+        cause: str | None = None,
     ) -> Awaitable[Signal]:
-        return self._write(worker.park, lease, state, wake_at, event_types, holds, build)
+        return self._write(worker.park, lease, state, wake_at, event_types, holds, build, cause)
 
     def begin_ending(self, lease: Lease, ending: str) -> Awaitable[str | None]:
         return self._write(worker.begin_ending, lease, ending)
@@ -176,8 +191,9 @@ class SQLiteStore:
         error: str | None,
         retention: int = DEFAULT_RETENTION.usual,
         held: Sequence[EventRow] = (),
+        cause: str | None = None,
     ) -> Awaitable[Signal]:
-        return self._write(worker.finish, lease, state, output, error, retention, held)
+        return self._write(worker.finish, lease, state, output, error, retention, held, cause)
 
     def cursors(self) -> Awaitable[Mapping[str, int]]:
         return self._read(upkeep.cursors)

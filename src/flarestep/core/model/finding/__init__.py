@@ -1,0 +1,1 @@
+"""What finding runs is made of: filters, causes, counts and the overview."""

@@ -1,0 +1,1 @@
+"""The index of runs in SQL, as the SQLite store and the Durable Object both keep it."""

@@ -1,0 +1,61 @@
+"""Tags: a few names with values, by which runs are found."""
+
+import re
+import uuid
+from collections.abc import Mapping
+from typing import TypeAlias
+
+from flarestep.core.values._errors import InvalidInputError, show
+from flarestep.core.values._names import check_text
+
+Tags: TypeAlias = Mapping[str, str | int | uuid.UUID]
+
+MAX_TAGS = 10
+SCHEDULE_TAG = "flarestep.schedule"
+"""Holds the name of the `Cron` that started a run. Children do not inherit it, and it does not count as one."""
+
+_NAME = re.compile(r"\w[\w.:/-]*")
+
+
+def check_tags(tags: object) -> dict[str, str]:
+    """Numbers and UUIDs become their text, and white space around a name or a value is dropped."""
+    if tags is None:
+        return {}
+    if not isinstance(tags, Mapping):
+        raise InvalidInputError(f'The tags are a {type(tags).__name__}. Pass a dict, such as {{"customer": "c-42"}}.')
+    if (count := len(tags) - (SCHEDULE_TAG in tags)) > MAX_TAGS:
+        raise InvalidInputError(f"There are {count} tags; the limit is {MAX_TAGS}. Put the others in metadata.")
+    checked: dict[str, str] = {}
+    for given, value in tags.items():
+        if (name := _check_name(given)) in checked:
+            raise InvalidInputError(f"The tag {show(name)} is given twice. A tag has one value.")
+        is_text_like = isinstance(value, str | int | uuid.UUID) and not isinstance(value, bool)
+        checked[name] = check_text(f"{value}".strip() if is_text_like else value, f"value of the tag {show(name)}", 256)
+    return checked
+
+
+def _check_name(given: object) -> str:
+    name = check_text(given.strip() if isinstance(given, str) else given, "tag name", 64)
+    if not _NAME.fullmatch(name):
+        raise InvalidInputError(
+            f"The tag name {show(name)} is not legal. Start with a letter, a digit or '_', "
+            "and go on with those, '-', '.', '/' and ':'."
+        )
+    return name
+
+
+def read_tags(terms: list[str]) -> dict[str, str]:
+    """Read tags that are each written `name=value`, as on a command line or in a query."""
+    tags: dict[str, str] = {}
+    for term in terms:
+        name, equals, value = (part.strip() for part in term.partition("="))
+        if not equals:
+            raise InvalidInputError(f"The tag {show(term)} has no value. Write it as name=value.")
+        if tags.setdefault(name, value) != value:
+            raise InvalidInputError(f"The tag {show(name)} is given twice. A tag has one value.")
+    return check_tags(tags)
+
+
+def write_tags(tags: Mapping[str, str]) -> list[str]:
+    """Each as `name=value`, which is also how an index holds it."""
+    return [f"{name}={value}" for name, value in tags.items()]
