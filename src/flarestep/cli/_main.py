@@ -20,6 +20,7 @@ _COMMANDS = {
     "tick": ("_hosting:tick", "Fire due schedules, execute due runs and exit."),
     "serve": ("_hosting:serve", "Serve the dispatch endpoint and the inspector."),
     "cron": ("_schedules:commands", "List fire times, print triggers, install a timer."),
+    "keys": ("_keys:commands", "Make an encryption key, or see which are still needed."),
     "dispatch": ("_dispatch:dispatch", "Start a run, or one for each line of a file."),
     "list": ("_inspect:list_runs", "List runs, newest first."),
     "show": ("_inspect:show_run", "Show a run and the timeline of its steps."),
@@ -43,7 +44,9 @@ _HELP_OPTIONS = ["-h", "--help"]
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit code."""
     words = list(sys.argv[1:] if argv is None else argv) or ["--help"]
-    if words[0] == "cron" and (len(words) == 1 or (words[1].startswith("-") and words[1] not in _HELP_OPTIONS)):
+    if words[0] in ("cron", "keys") and (
+        len(words) == 1 or (words[1].startswith("-") and words[1] not in _HELP_OPTIONS)
+    ):
         words.insert(1, "list")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a locale's own encoding cannot hold every result
         sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)

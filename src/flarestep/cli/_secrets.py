@@ -1,4 +1,4 @@
-"""Keeps passwords and tokens out of what the command writes."""
+"""Keeps passwords, tokens and keys out of what the command writes."""
 
 import os
 import re
@@ -6,6 +6,7 @@ from typing import Any, TextIO
 
 _PASSWORD = re.compile(r"(://[^\s/:]*:)\S*(?=@)|([?&](?:\w*password|token)=)[^\s&'\"]*", re.IGNORECASE)
 _TOKEN_VARIABLES = ("FLARESTEP_TOKEN", "CLOUDFLARE_API_TOKEN")
+_KEYS_VARIABLE = "FLARESTEP_ENCRYPTION_KEYS"
 _SHORTEST_TOKEN = 6  # a shorter one occurs in ordinary words
 
 
@@ -18,7 +19,8 @@ class MaskedStream:
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
-        tokens = (os.environ.get(variable, "").strip() for variable in _TOKEN_VARIABLES)
+        tokens = [os.environ.get(variable, "").strip() for variable in _TOKEN_VARIABLES]
+        tokens += re.findall(r"[\w+/-]+", os.environ.get(_KEYS_VARIABLE, ""))
         self._tokens = [token for token in tokens if len(token) >= _SHORTEST_TOKEN]
 
     def write(self, text: str) -> int:

@@ -74,6 +74,16 @@ def raw(binding: Any) -> Any:
     return binding
 
 
+def env_of(binding: Any) -> Any:
+    return getattr(binding, "env", None)
+
+
+def cipher(key: bytes) -> Any:
+    from flarestep.core.sealing._aes import HostCipher
+
+    return HostCipher(key)
+
+
 def clock_of(platform_object: Any) -> Callable[[], int]:
     """The fake's objects carry its virtual clock."""
     clock: Callable[[], int] = platform_object.now

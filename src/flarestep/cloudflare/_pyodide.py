@@ -61,6 +61,16 @@ def raw(binding: Any) -> Any:
     return workers.python_to_rpc(binding)
 
 
+def env_of(_binding: Any) -> Any:
+    return workers.env
+
+
+def cipher(key: bytes) -> Any:
+    from flarestep.cloudflare._webcrypto import WebCipher
+
+    return WebCipher(key)
+
+
 def clock_of(_platform_object: Any) -> Callable[[], int]:
     return wall_clock
 

@@ -9,6 +9,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from flarestep.cli.project._coordinator import check_coordinator
+from flarestep.cli.project._encryption import check_keys
 from flarestep.cli.project._finding import Finding, is_subclass
 from flarestep.cli.project._wrangler import COMPATIBILITY_DATE, FILE_NAMES, Config, WorkflowEntry
 from flarestep.cloudflare import DispatchEntrypoint, WorkflowEntrypoint
@@ -60,6 +61,7 @@ class Worker:
             yield from self._check_routes(entrypoint)
         yield from check_coordinator(self._config, vars(self._module), self._entrypoints)
         yield from self._check_token()
+        yield from check_keys(self._config)
         yield from self._check_schedules()
 
     def _check_files(self) -> Iterator[Finding]:

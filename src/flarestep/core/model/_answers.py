@@ -41,6 +41,11 @@ class Keep:
 Answer: TypeAlias = Done[Any] | NotDone | Keep
 
 
+def is_nudge(event_type: str, json: str) -> bool:
+    """Whether an event is one of flarestep's own that only wakes a run, and holds no data."""
+    return json == LOOK_AGAIN and event_type.startswith("@")
+
+
 def write_answer(answer: Answer) -> str:
     if isinstance(answer, Done):
         return f"{_DONE}{encode_input(answer.value, 'result')}}}"

@@ -29,7 +29,7 @@ _DEPLOY = {
     "bug": "Deploy a fix",
     "limit": "Raise limits.steps in wrangler.toml, which needs a paid plan, together with max_steps, and deploy",
     "coordinator": "Add the Coordinator class and its binding, which `flarestep check` prints, and deploy",
-    "key": f"Give every worker that key in {KEYS_VARIABLE}",
+    "key": f"Give every worker all the keys, in {KEYS_VARIABLE}",
     "altered": "Restore it from a backup",
 }
 _MEANINGS: dict[tuple[str, AnswerKind], str] = {
@@ -130,7 +130,7 @@ def block_key(step: StepKey, state: HoldState, occasion: object) -> StepKey:
 def unreadable_key(name: str, key_id: str | None) -> StepKey:
     """For the step or wait of this name, whose data is still sealed. With no key, there is no explanation to store.
 
-    `key_id` is None if the data has been altered, and empty if it is the store that asks for a key.
+    `key_id` is None if the data has been altered, and empty if the worker lacks a key to write with.
     """
     step = StepKey.parse(name)
     step = StepKey.parse(step.path) if step.path else StepKey.of_run(Role.WORKFLOW if name else Role.PAYLOAD)
@@ -209,7 +209,7 @@ def _explain(state: str, occasion: str, stored: str | None) -> Explanation:
     if stored is not None or state not in ("key", "altered"):
         return Explanation.from_dict(loads(stored or "{}"))
     if occasion == _ANY_KEY:
-        return Explanation("The store is encrypted with a key, and the worker has none.")
+        return Explanation("The run's data has to be encrypted, and the worker has no usable key.")
     return Explanation(f"What is stored for it {why_unreadable(occasion if state == 'key' else None)}.")
 
 

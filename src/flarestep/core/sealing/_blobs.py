@@ -1,4 +1,5 @@
 import hmac
+import re
 from typing import Generic, TypeVar
 
 from flarestep.core.ports import BlobStore
@@ -6,6 +7,14 @@ from flarestep.core.sealing._keyring import Keyring
 from flarestep.core.sealing._seal import Seal
 
 Blobs = TypeVar("Blobs", bound=BlobStore)
+
+# The name of a sealed blob begins with its key's id twice over, as no plain hash does.
+_SEALED_NAME = re.compile(r"/([0-9a-f]{8})\1[0-9a-f]{48}\b")
+
+
+def keys_of_refs(*texts: str | None) -> set[str]:
+    """The ids of the keys that the blobs need which are named in these texts."""
+    return {key_id for text in texts for key_id in _SEALED_NAME.findall(text or "")}
 
 
 class SealedBlobs(Generic[Blobs]):
@@ -15,11 +24,10 @@ class SealedBlobs(Generic[Blobs]):
         self._blobs, self._keys = blobs, keys
 
     def hash_of(self, instance_id: str, text: str) -> str | None:
-        """A plain hash would confirm a guess at the text. This one begins with the id of the key that it needs."""
-        if self._keys.writes_clear:
+        """A plain hash would confirm a guess at the text."""
+        if (key_id := self._keys.writing) is None:
             return None
-        key_id = self._keys.ids[0]
-        return key_id + hmac.digest(self._keys.digest_key(key_id, instance_id), text.encode(), "sha256").hex()[:56]
+        return 2 * key_id + hmac.digest(self._keys.digest_key(key_id, instance_id), text.encode(), "sha256").hex()[:48]
 
     async def put(self, key: str, text: str) -> None:
         await self._blobs.put(key, await self._seal_of(key).seal_async(text, f"blob {key}"))
@@ -28,7 +36,6 @@ class SealedBlobs(Generic[Blobs]):
         return await self._seal_of(key).open_async(await self._blobs.get(key), f"blob {key}", is_record=True)
 
     def _seal_of(self, key: str) -> Seal:
-        instance_id, _, name = key.partition("/")
-        seal = Seal(self._keys, instance_id)
-        seal.is_strict = name.startswith(self._keys.ids)
+        seal = Seal(self._keys, key.partition("/")[0])
+        seal.is_strict = bool(_SEALED_NAME.search(key))
         return seal

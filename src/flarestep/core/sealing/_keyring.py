@@ -49,6 +49,7 @@ class Keyring:
             raise InvalidInputError(f"Two keys in {KEYS_VARIABLE} happen to share an id. Replace the newer one.")
         self.ids = tuple(self._keys)
         """Each tells its key from others, and reveals nothing of it. The first is that of the key which seals."""
+        self.writing = None if self.writes_clear else self.ids[0]
         if cipher is None and keys:
             from flarestep.core.sealing._aes import HostCipher
 

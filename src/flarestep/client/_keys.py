@@ -1,0 +1,16 @@
+import os
+from typing import TYPE_CHECKING
+
+from flarestep.core.values._sealed import KEYS_VARIABLE
+
+if TYPE_CHECKING:
+    from flarestep.core.sealing._keyring import Keyring
+
+
+def host_keys(given: str | None = None) -> "Keyring | None":
+    """Those that were passed as `encryption_keys=`, or else those of the environment."""
+    if (text := os.environ.get(KEYS_VARIABLE) if given is None else given) is None:
+        return None
+    from flarestep.core.sealing._keyring import Keyring
+
+    return Keyring(text)
