@@ -34,6 +34,7 @@ from flarestep.core.replay.tasks._tasks import Tasks
 from flarestep.core.values._codec import PLAIN, UnfitValueError
 from flarestep.core.values._errors import InvalidInputError, NotFoundError
 from flarestep.core.values._json import check_output
+from flarestep.core.values._sealed import MAX_SEALED_BYTES, check_sealed_size
 
 _PAYLOAD = StepKey.of_run(Role.PAYLOAD)
 _UNWINDING_SECONDS = 5
@@ -101,7 +102,7 @@ class Execution:
             key = StepKey("sleep", "", DELAYED_START)
             await sleep_off_years(journal, key, lambda _: start - journal.engine.now())
             await asyncio.shield(journal.sleep_until(key, start))
-        blocker = Blocker(journal, envelope.address, is_woken=self._services.wakes_runs)
+        blocker = Blocker(journal, envelope.address, self._services)
         if (alerts := self._registry.alerts) is not None and self._services.is_traced:
             from flarestep.core.calls._alerting import Alerting
 
@@ -220,7 +221,9 @@ class Execution:
 
     def _encode_output(self, workflow: Workflow[Any, Any], value: Any) -> str:
         try:
-            return check_output(workflow.result_codec.encode(value)[0])
+            text = check_output(workflow.result_codec.encode(value)[0])
+            is_sealed = self._services.max_value_bytes == MAX_SEALED_BYTES
+            return check_sealed_size(text, "workflow's result") if is_sealed else text
         except UnfitValueError as error:
             raise InvalidInputError(
                 f"The result of {self._envelope.address} cannot be stored: {error}. "

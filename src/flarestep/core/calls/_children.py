@@ -15,6 +15,7 @@ from flarestep.core.calls._steps import Step, StepSpec, run_step
 from flarestep.core.define._workflow import Workflow, name_of, write_payload
 from flarestep.core.model._envelope import Envelope, RunAddress, make_envelope
 from flarestep.core.model._failure import Failure
+from flarestep.core.model._holds import Explanation, HoldState
 from flarestep.core.model._records import kind_of, read_record, write_record
 from flarestep.core.model._status import RunStatus, State
 from flarestep.core.ports import Action, StepCall, TryAgain, UndoCall, UndoFailed
@@ -30,12 +31,14 @@ from flarestep.core.values._errors import InvalidInputError, NotFoundError, Send
 from flarestep.core.values._json import dumps
 from flarestep.core.values._names import child_event_type, digest
 from flarestep.core.values._retry import Retry
+from flarestep.core.values._sealed import SealedError
 
 BATCH_SIZE = 100
 # Patient, since Cloudflare answers a burst of new instances with 429, and its retries cost nothing.
 START_RETRY = Retry(attempts=40, initial="1s", multiplier=1.5, max_interval="1m", jitter=0.5)
 _READ_RETRY = Retry(attempts=12, initial="50ms", multiplier=2, max_interval="1m")
 _TIMEOUT = 5 * MINUTE
+_SEALED = "sealed"
 
 
 def child_id(replay: Replay, key: str, index: int = 0) -> str:
@@ -137,7 +140,7 @@ class _AwaitedChild:
 
     async def result(self, ended: bool) -> Any:
         scope, replay, codec = self._scope, self._replay, self._call.codec
-        patience = 15 * SECOND
+        patience, is_sealed = 15 * SECOND, False
         for turn in count(1):
             key = self._key.extended(turn)
             if not ended:
@@ -149,6 +152,8 @@ class _AwaitedChild:
                 )
                 ended = await scope.park(key.extended("-waited"), asyncio.shield(wait)) is not None
             await scope.gate.admit_stage(reading := key.extended("-read"))
+            if is_sealed and not replay.journal.has(reading):
+                await self._block_while_sealed()
             handed = StepCall(reading.text, self._reader(ended), _READ_RETRY.attempts, _TIMEOUT)
             record = read_record(await asyncio.shield(replay.journal.do(reading, handed)))
             if record.kind == "value":
@@ -163,25 +168,46 @@ class _AwaitedChild:
                 scope.advance_clock(record.at)
                 raise blame(self._error(state, record.failure.attributes["error"]), self._key.text, reading.id)
             # On Cloudflare a short wait keeps the parent's slot, which a queued child may be waiting for.
-            ended, patience = False, min(max(4 * patience, 16 * MINUTE if state is State.QUEUED else 0), DAY)
+            patience = min(max(4 * patience, 16 * MINUTE if state is State.QUEUED else 0), DAY)
+            ended = is_sealed = _SEALED in record.failure.attributes
+
+    async def _block_while_sealed(self) -> None:
+        """The child has ended, and this worker cannot read how."""
+        replay, hold = self._replay, None
+        await replay.frontier.wait_for_turn()
+        with replay.frontier.stopped():
+            while True:
+                try:
+                    with replay.journal.reading():
+                        await replay.services.adapter.status(self._child)
+                    return
+                except SealedError as error:
+                    state: HoldState = "altered" if error.key_id is None else "key"
+                    key = replay.blocker.key_of_block(self._key, state, replay.frontier.progress)
+                    hold = hold or replay.blocker.open(key, Explanation(str(error)))
+                except WorkflowError:
+                    return
+                await hold.look()
 
     def _reader(self, expect_end: bool) -> Callable[[int], Any]:
         async def read(number: int) -> str:
+            marks = {}
             try:
                 status = await self._replay.services.adapter.status(self._child)
             except NotFoundError as error:
                 status = RunStatus(*self._child, State.FAILED, error=Failure.capture(error))
-            except SendError:
+            except SendError as error:
                 status = RunStatus(*self._child, State.UNKNOWN)
+                marks = {_SEALED: True} if isinstance(error, SealedError) else {}
             now = self._replay.now()
             if status.state is State.COMPLETE:
                 return write_record("value", status.output_json or "null", now)
-            facts = {"state": status.state.value, "error": status.error and status.error.to_dict()}
+            facts = {"state": status.state.value, "error": status.error and status.error.to_dict(), **marks}
             seen = Failure(
                 "ChildNotComplete", f"The {self._child} is {status.state}.", self._key.text, attributes=facts
             )
             # A child sends its word just before it ends, and before its undos run.
-            if expect_end and not status.state.finished and number < _READ_RETRY.attempts:
+            if expect_end and not (status.state.finished or marks) and number < _READ_RETRY.attempts:
                 raise TryAgain(_READ_RETRY.delay_after(number, self._key.text), seen)
             return write_record("failure", dumps(seen.to_dict()), now)
 

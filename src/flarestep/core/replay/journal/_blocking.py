@@ -23,10 +23,13 @@ from flarestep.core.model._holds import (
 )
 from flarestep.core.model._keys import Role, StepKey
 from flarestep.core.replay._logging import LOGGER
+from flarestep.core.replay._services import Services
 from flarestep.core.replay.journal._journal import Journal, constant, read_note
 from flarestep.core.values._codec import PLAIN, Codec, UnfitValueError
 from flarestep.core.values._durations import DAY, LONGEST, MINUTE
 from flarestep.core.values._json import loads
+
+_SEE_STATUS = "Its status has the reason, which may quote encrypted data."
 
 
 class Ruling(NamedTuple):
@@ -40,8 +43,8 @@ class Ruling(NamedTuple):
 
 
 class Blocker:
-    def __init__(self, journal: Journal, run: RunAddress, *, is_woken: bool) -> None:
-        self.journal, self.run, self._is_woken = journal, run, is_woken
+    def __init__(self, journal: Journal, run: RunAddress, services: Services) -> None:
+        self.journal, self.run, self.services = journal, run, services
         self._looks = 0
         self.on_block: Callable[[StepKey, Hold, int], Awaitable[None]] | None = None
         """Is told of a block in each execution that waits in it, with the time at which it was explained."""
@@ -69,7 +72,7 @@ class Blocker:
     def patience(self) -> int:
         """How long to wait before looking for new code. Each look costs a step, so they grow rarer."""
         self._looks += 1
-        return LONGEST if self._is_woken else int(min(MINUTE * 4 ** min(self._looks - 1, 9), DAY))
+        return LONGEST if self.services.wakes_runs else int(min(MINUTE * 4 ** min(self._looks - 1, 9), DAY))
 
     async def ruling(
         self,
@@ -127,9 +130,8 @@ class OpenHold:
             if kind == "done":
                 self._codec.decode(json)
         except UnfitValueError as error:
-            LOGGER.warning(
-                'The result given for step "%s" of %s does not fit: %s.', hold.step, self._blocker.run, error
-            )
+            why = self._codec.describe_misfit(json) if self._blocker.services.is_encrypted else error
+            LOGGER.warning('The result given for step "%s" of %s does not fit: %s.', hold.step, self._blocker.run, why)
             if not journal.has(self.next_wait):  # so that whoever answered can learn what was wrong
                 await journal.write(wait.plus(Role.MISFIT), self._codec.describe_misfit(json))
             return None, ""
@@ -137,14 +139,13 @@ class OpenHold:
 
     async def _announce(self, *, is_news: bool) -> int:
         """Returns when its explanation was stored, or 0 if it has none."""
-        journal, hold = self._blocker.journal, self._hold
+        journal, hold, services = self._blocker.journal, self._hold, self._blocker.services
         self._is_announced = True
         if is_news:
-            LOGGER.warning(
-                'The %s is blocked at step "%s": %s %s', self._blocker.run, hold.step, hold.reason, hold.remedy
-            )
+            reason = _SEE_STATUS if services.is_encrypted and hold.reason else hold.reason
+            LOGGER.warning('The %s is blocked at step "%s": %s %s', self._blocker.run, hold.step, reason, hold.remedy)
         if not hold.awaits_code:  # an effect in doubt is explained by its own records
             return 0
         journal.explanations[hold.event_type] = self._explanation
-        key = explanation_key(self._key, self._explanation)
+        key = explanation_key(self._key, services.digest_key + self._explanation)
         return (await read_note(journal.note(key, partial(constant, loads(self._explanation)))))[1]
