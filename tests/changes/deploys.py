@@ -64,6 +64,7 @@ def project(release, folder):
     (cases / "__init__.py").write_text(source_of(release))
     for name in ("wrangler.toml", "worker/entry.py", "worker/cases/journal.py"):
         shutil.copy(app / name, cases.parents[1] / name)
+    (cases / "alerts.py").write_text("ALERTS = {}\n")
     return cases.parents[1] / "wrangler.toml"
 
 
