@@ -1,12 +1,25 @@
 """A mistake in a `ctx` call is refused at once, in the same way on every backend."""
 
+from functools import partial, wraps
+
 import pytest
 
-from flarestep import InvalidInputError, workflow
+from flarestep import InvalidInputError, RunFailedError, workflow
 
 
 @workflow("child")
 async def child(ctx): ...
+
+
+def refund(receipt): ...
+
+
+class Till:
+    def refund(self, receipt, cents): ...
+
+
+@wraps(refund)
+def refund_with_more(receipt, cents): ...
 
 
 @pytest.mark.parametrize(
@@ -17,6 +30,8 @@ async def child(ctx): ...
         (lambda ctx: ctx.map("all", print, [1], steps_per_item="2"), r'"all" of run .* steps_per_item is \'2\''),
         (lambda ctx: ctx.map("all", print, [1], concurrency=0), "concurrency is 0"),
         (lambda ctx: ctx.map("all", [1], print, return_exceptions=True), r'"all" of run .* A branch is a list'),
+        (lambda ctx: ctx.step("pay", abs, 5, undo=refund), r'"pay" of run .* undo=refund cannot be called with 2 arg'),
+        (lambda ctx: ctx.step("pay", int, undo=Till().refund), "cannot be called with 1 argument. Make it take"),
     ],
 )
 def test_it_is_refused_before_any_step(sandbox, call, message):
@@ -28,3 +43,25 @@ def test_it_is_refused_before_any_step(sandbox, call, message):
     run = sandbox.dispatch(parent)
     run.result()
     assert sandbox.steps(run).names == []
+
+
+@pytest.mark.parametrize(
+    "undo",
+    [Till().refund, refund_with_more, lambda *_: None, lambda a, b=1, c=2: None, partial(Till.refund, Till())],
+)
+def test_an_undo_that_can_be_called_is_accepted(sandbox, undo):
+    @workflow("pay")
+    async def pay(ctx):
+        await ctx.step("pay", abs, 5, undo=undo)
+
+    run = sandbox.dispatch(pay)
+    assert run.status().state == "complete"
+
+
+def test_returning_a_step_without_awaiting_it_says_so(sandbox):
+    @workflow("forgetful")
+    async def forgetful(ctx):
+        return ctx.step("count", int)
+
+    with pytest.raises(RunFailedError, match="Write `return await"):
+        sandbox.run(forgetful)

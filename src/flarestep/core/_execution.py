@@ -225,7 +225,8 @@ class Execution:
             is_sealed = self._services.max_value_bytes == MAX_SEALED_BYTES
             return check_sealed_size(text, "workflow's result") if is_sealed else text
         except UnfitValueError as error:
-            raise InvalidInputError(
-                f"The result of {self._envelope.address} cannot be stored: {error}. "
-                "Annotate the workflow's result, and return that type."
-            ) from None
+            reason = f"{error}. Annotate the workflow's result, and return that type."
+            if asyncio.iscoroutine(value):
+                value.close()
+                reason = "it is a call that was never made. Write `return await ...`."
+            raise InvalidInputError(f"The result of {self._envelope.address} cannot be stored: {reason}") from None

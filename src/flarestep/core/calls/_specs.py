@@ -15,7 +15,7 @@ from flarestep.core.values._durations import Duration
 from flarestep.core.values._errors import InvalidInputError, show
 from flarestep.core.values._fingerprint import digest_arguments, digest_function
 from flarestep.core.values._retry import Retry, check_retry
-from flarestep.core.values._signatures import describe_body
+from flarestep.core.values._signatures import can_take, describe_body
 
 
 def step_spec(
@@ -36,7 +36,8 @@ def step_spec(
     codec, is_async = describe_body(fn, returns)
     millis = replay.workflow.step_timeout_millis if timeout is None else read_timeout(timeout)
     policy = replay.workflow.step_retry if retry is None else check_retry(retry, "retry")
-    check_callable(undo, "undo")
+    if undo is not None:
+        _check_undo(undo, len(args))
     if side_effect and not (codec.typed or rolls_back):
         raise InvalidInputError(
             "A side effect must declare its result, or the result could turn out unstorable after the effect. "
@@ -56,6 +57,16 @@ def child_call(scope: Scope, key: StepKey, payload: Any, codec: Codec = PLAIN) -
     arguments = digest_arguments(None, (payload,), env=scope.replay.services.env, thorough=True)
     fingerprint = Fingerprint(arguments, undoable=key.role == Role.CALL)  # its undo is to cancel the child
     return Call(key, Weight.EFFECT, codec, str(fingerprint), scope.is_positional)
+
+
+def _check_undo(undo: Callable[..., Any], arguments: int) -> None:
+    """Before the step runs, since a refund that cannot be called would otherwise be found only when it is owed."""
+    check_callable(undo, "undo")
+    if not can_take(undo, 1 + arguments):
+        raise InvalidInputError(
+            f"undo={undo.__name__} cannot be called with {1 + arguments} argument{'s' if arguments else ''}. "
+            "Make it take the step's result, and then each of the step's arguments."
+        )
 
 
 def check_callable(callback: object, what: str) -> None:

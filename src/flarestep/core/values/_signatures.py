@@ -51,6 +51,18 @@ def is_async(fn: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(_innermost(fn))
 
 
+def can_take(fn: Callable[..., Any], count: int) -> bool:
+    """False only if a call with that many positional arguments is sure to fail. Far quicker than `signature_of`."""
+    if type(fn) is MethodType:
+        fn, count = fn.__func__, count + 1
+    if type(fn) is not FunctionType:
+        return True
+    code = fn.__code__
+    if count > code.co_argcount:
+        return bool(code.co_flags & inspect.CO_VARARGS)
+    return count >= code.co_argcount - len(fn.__defaults__ or ())
+
+
 def _innermost(fn: Any) -> Any:
     if not callable(fn):
         remedy = "Pass the function and its arguments, without calling it."

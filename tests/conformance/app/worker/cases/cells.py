@@ -97,7 +97,7 @@ async def second_listener(ctx: Context) -> Any:
     return await ctx.wait_for_event("letter", timeout="1h")
 
 
-async def release(_) -> None:
+async def release(*_) -> None:
     await note("undo")
 
 
