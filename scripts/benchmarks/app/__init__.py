@@ -1,5 +1,6 @@
 """The Workers that the benchmarks run on workerd."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from scripts.environment import ROOT
@@ -8,9 +9,11 @@ from scripts.workerd import LocalWorker
 TOKEN = "a-token-for-benchmarks"
 
 
-def benchmark_worker() -> LocalWorker:
+def benchmark_worker(secrets: Mapping[str, str] = {}) -> LocalWorker:
     config = Path(__file__).with_name("wrangler.toml")
-    return LocalWorker(config, variables={"FLARESTEP_TOKEN": TOKEN}, sources=[ROOT / "scripts"], shortcuts=False)
+    return LocalWorker(
+        config, variables={"FLARESTEP_TOKEN": TOKEN, **secrets}, sources=[ROOT / "scripts"], shortcuts=False
+    )
 
 
 def empty_worker() -> LocalWorker:
