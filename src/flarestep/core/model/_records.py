@@ -1,16 +1,21 @@
 """The text that an engine stores for a step: `{"v":2,"at":<epoch ms>,"call":"<fingerprint>","<kind>":<JSON>}`.
 
-`call` is left out where there is nothing to say. Version 1 never has it, and may have `handling` in its place.
+`call` is left out where there is nothing to say. Version 1 never has it, and may have `handling` in its place. A store
+adds `"earlier":"<JSON>"` after it for a step that has had to be tried again, since it keeps only one record of a step.
 """
 
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
 from typing import Literal, NamedTuple, TypeAlias, cast
 
 from flarestep.core.model._failure import Failure
 from flarestep.core.model._keys import Role, StepKey
 from flarestep.core.values._codec import UnfitValueError
+from flarestep.core.values._durations import from_epoch_millis, to_epoch_millis
 from flarestep.core.values._formats import RECORD_FORMAT
 from flarestep.core.values._json import dumps, loads
 
@@ -23,8 +28,27 @@ RecordKind: TypeAlias = Literal[
 
 _HEAD = re.compile(
     r'\{"v":(?P<version>[12]),"at":(?P<at>\d+),(?:"call":"(?P<call>[^"]*)",|"handling":(?P<handling>"(?:[^"\\]|\\.)*"),)?'
+    r'(?:"earlier":(?P<earlier>"(?:[^"\\]|\\.)*"),)?'
     r'"(?P<kind>value|blob|failure|doubt)":'
 )
+
+
+MAX_EARLIER_ERRORS = 5
+_LONGEST_EARLIER_MESSAGE = 300
+
+
+@dataclass(frozen=True, slots=True)
+class EarlierError:
+    """How an attempt failed that was not the step's last."""
+
+    attempt: int
+    at: datetime | None
+    type: str
+    message: str
+
+    @classmethod
+    def of(cls, failure: Failure, attempt: int, at: datetime | None) -> EarlierError:
+        return cls(attempt, at, failure.type, failure.message[:_LONGEST_EARLIER_MESSAGE])
 
 
 class Fingerprint(NamedTuple):
@@ -101,6 +125,20 @@ def handled_step_of(text: str | None) -> str | None:
     """The failed step in whose `except` block a version 1 record was made."""
     quoted = _from_head(text, "handling")
     return quoted and loads(quoted)
+
+
+def earlier_errors_of(text: str | None) -> tuple[EarlierError, ...]:
+    rows = loads(loads(quoted)) if (quoted := _from_head(text, "earlier")) else ()
+    return tuple(EarlierError(attempt, from_epoch_millis(at), *error) for attempt, at, *error in rows)
+
+
+def with_earlier_errors(text: str, errors: Sequence[EarlierError]) -> str:
+    """A record that has none yet, with the latest of these."""
+    if not errors or (head := _HEAD.match(text)) is None:
+        return text
+    rows = [(e.attempt, e.at and to_epoch_millis(e.at), e.type, e.message) for e in errors[-MAX_EARLIER_ERRORS:]]
+    place = head.start("kind") - 1
+    return f'{text[:place]}"earlier":{dumps(dumps(rows))},{text[place:]}'
 
 
 def has_result(text: str | None) -> bool:

@@ -10,9 +10,9 @@ from typing import Any, Literal, TypeAlias
 
 from flarestep.core.model._envelope import Envelope, RunAddress
 from flarestep.core.model._failure import Failure
-from flarestep.core.model._holds import Hold
+from flarestep.core.model._holds import Hold, holds_among
 from flarestep.core.model._packing import unpack
-from flarestep.core.model._records import read_record
+from flarestep.core.model._records import EarlierError, read_record
 from flarestep.core.model._skipped import SkippedEvent
 from flarestep.core.model._unread import UnreadEvent
 from flarestep.core.values._codec import UnfitValueError, plain_value
@@ -22,6 +22,7 @@ from flarestep.core.values._names import to_run_id
 
 StepKind: TypeAlias = Literal["step", "sleep", "wait", "undo"]
 StepState: TypeAlias = Literal["running", "waiting", "complete", "failed", "in-doubt"]
+Pending: TypeAlias = Literal["pause", "cancel", "undo"]
 
 DELAYED_START = "sdk scheduledAt"  # the name that the TypeScript SDK gives this sleep
 
@@ -147,6 +148,11 @@ class StepInfo:
     event_id: str | None = None
     sent_at: datetime | None = None
     """These two are of the event that a wait took, where the backend shows them."""
+    event_type: str | None = None
+    expects: str | None = None
+    """These two are the type and the shape of the event that an open wait is for, where its name does not say all."""
+    earlier_errors: tuple[EarlierError, ...] = ()
+    """Those of the latest attempts after which the step was tried again."""
 
     def absorb(self, record_text: str) -> None:
         """Take the outcome from a stored record. To an engine, a recorded failure is a step that succeeded."""
@@ -174,6 +180,16 @@ class History:
     """Of a page of steps: pass it back for the next. It is None after the last."""
     total: int | None = None
     """Of a page of steps: how many the whole history has."""
+    pending: Pending | None = None
+    """What an unfinished run is on its way to. It is `undo` if the run has failed, or if the backend does not say."""
+    buffered: tuple[UnreadEvent, ...] = ()
+    """The events that an unfinished run has not read, operators' answers among them. Only a store can tell."""
+
+    @property
+    def doubts(self) -> tuple[Hold, ...]:
+        """The effects that wait for an operator. A store's status lacks them while another branch keeps it running."""
+        waits = (step.name for step in self.steps if step.state == "waiting")
+        return tuple(hold for hold in holds_among(waits) if hold.state == "unresolved")
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ from typing import Any
 from flarestep.core.model._envelope import Envelope, RunAddress
 from flarestep.core.model._failure import Failure
 from flarestep.core.model._holds import Hold
+from flarestep.core.model._records import EarlierError
 from flarestep.core.model._skipped import SkippedEvent
 from flarestep.core.model._status import History, RunStatus, State, StepInfo
 from flarestep.core.model._unread import UnreadEvent
@@ -77,13 +78,14 @@ def read_error(error: Any) -> Failure | None:
 
 def write_history(history: History) -> str:
     steps = [
-        {name: value for name in _STEP_FIELDS if (value := getattr(step, name)) is not None}
+        {name: value for name in _STEP_FIELDS if (value := getattr(step, name)) not in (None, ())}
         | ({"error": step.error.to_dict()} if step.error else {})
         for step in history.steps
     ]
     envelope, salt = (loads(history.envelope.to_json()), history.envelope.salt) if history.envelope else (None, "")
     page = {} if history.total is None else {"cursor": history.cursor, "total": history.total}
-    return dumps({"steps": steps, "envelope": envelope, "salt": salt, "complete": history.complete} | page)
+    present = {name: value for name in ("pending", "buffered") if (value := getattr(history, name))}
+    return dumps({"steps": steps, "envelope": envelope, "salt": salt, "complete": history.complete} | page | present)
 
 
 def read_history(data: dict[str, Any]) -> History:
@@ -92,14 +94,21 @@ def read_history(data: dict[str, Any]) -> History:
             StepInfo,
             step
             | {key: read_time(step.get(key)) for key in ("started_at", "ended_at", "wake_at", "sent_at")}
-            | {"error": step.get("error") and Failure.from_dict(step["error"])},
+            | {"error": step.get("error") and Failure.from_dict(step["error"])}
+            | {"earlier_errors": tuple(map(_read_earlier_error, step.get("earlier_errors", ())))},
         )
         for step in data["steps"]
     ]
     if envelope := data.get("envelope"):
         envelope = Envelope.from_wire(envelope, now=wall_clock(), instance_id=envelope["id"])
         envelope.salt = data.get("salt", "")
-    return History(steps, envelope, data["complete"], data.get("cursor"), data.get("total"))
+    buffered = tuple(_build(UnreadEvent, event) for event in data.get("buffered", ()))
+    page = data.get("cursor"), data.get("total")
+    return History(steps, envelope, data["complete"], *page, pending=data.get("pending"), buffered=buffered)
+
+
+def _read_earlier_error(data: dict[str, Any]) -> Any:
+    return _build(EarlierError, data | {"at": read_time(data.get("at"))})
 
 
 def read_time(text: Any) -> datetime | None:
