@@ -19,6 +19,7 @@ from flarestep.core.values._codec import UnfitValueError, plain_value
 from flarestep.core.values._durations import to_epoch_millis
 from flarestep.core.values._errors import InvalidInputError, WorkflowError, show
 from flarestep.core.values._names import to_run_id
+from flarestep.core.values._sealed import is_sealed
 
 StepKind: TypeAlias = Literal["step", "sleep", "wait", "undo"]
 StepState: TypeAlias = Literal["running", "waiting", "complete", "failed", "in-doubt"]
@@ -156,8 +157,11 @@ class StepInfo:
 
     def absorb(self, record_text: str) -> None:
         """Take the outcome from a stored record. To an engine, a recorded failure is a step that succeeded."""
+        if is_sealed(whole := unpack(record_text)):  # it is yet to be opened, or cannot be
+            self.record = whole
+            return
         try:
-            record = read_record(whole := unpack(record_text))
+            record = read_record(whole)
             if record.kind in ("failure", "doubt"):
                 self.state = "failed" if record.kind == "failure" else "in-doubt"
                 self.error = record.failure
