@@ -50,7 +50,7 @@ def test_control_on_workerd(cli, worker):
 def test_refusals_on_workerd(cli, worker, monkeypatch):
     run = "failures/uncaught", uuid.uuid4().hex
     assert "Insufficient funds" in cli("dispatch", run[0], "--id", run[1], "--wait", code=1).err
-    assert "Use `flarestep restart`" in cli("retry", *run, code=4).err
+    assert "to go on from its failure" in cli("retry", *run).out
     assert "Use a cloudflare:// URL" in cli("list", code=4).err
     assert "Unknown workflow" in cli("dispatch", "absent", code=3).err
     assert "There is no run" in cli("show", run[0], "absent", code=3).err
@@ -125,7 +125,6 @@ def test_the_verbs_over_rest(cli, api):
 def test_refusals_over_rest(cli, api, monkeypatch):
     assert "Leave --workflow out" in cli("list", "--workflow", "checkout", code=4).err
     assert "cannot list blocked" in cli("list", "--state", "blocked", code=4).err
-    assert "cannot retry" in cli("retry", "checkout", "o7", code=4).err
     api.capacity = 0
     assert re.search(r"pass --id wf_[\w-]+\.", cli("dispatch", "checkout", code=5).err)
     monkeypatch.delenv("CLOUDFLARE_API_TOKEN")

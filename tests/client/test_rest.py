@@ -68,8 +68,10 @@ def changes(api):
 
 
 def test_every_request_is_the_one_that_the_official_client_makes(rest, api):
-    def compare(ours, theirs):
+    def compare(ours, theirs, *, then_looks=False):
         ours()
+        if then_looks:
+            assert api.seen.pop().method == "GET"
         mine = api.seen[-1]
         theirs(mine.json)
         assert api.seen[-2] is mine
@@ -96,6 +98,7 @@ def test_every_request_is_the_one_that_the_official_client_makes(rest, api):
         compare(
             lambda: run.send_event("paid", 1),
             lambda sent: instances.events.create("paid", instance_id="wf_1", body=sent, **shop),
+            then_looks=True,
         )
         compare(run.pause, lambda _: instances.status.edit("wf_1", status="pause", **shop))
         api.faults.append(instance("paused"))
@@ -213,7 +216,7 @@ def test_a_reply_of_another_shape_is_a_clear_error(rest, api, result):
 
 
 def test_what_cloudflare_cannot_do_is_refused(rest, api):
-    requests = [lambda: rest.page(state="blocked"), lambda: rest.page(workflow="a"), rest.get("a", "wf_1").retry]
+    requests = [lambda: rest.page(state="blocked"), lambda: rest.page(workflow="a")]
     for request in requests:
         with pytest.raises(SendError, match=r"Cloudflare (cannot|lists)"):
             request()

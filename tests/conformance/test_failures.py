@@ -73,31 +73,28 @@ async def test_undo_starts_after_the_last_run_retry(backend):
     assert await backend.journal(run) == ["paid", "ship", "ship", "ship", "refund"]
 
 
-async def test_a_dead_letter_is_listed_and_retried_with_its_other_steps_kept(self_hosted):
+async def test_a_dead_letter_is_listed(self_hosted):
     run = await self_hosted.start("failures/dead")
     await self_hosted.until(run, State.FAILED)
     assert [status.id async for status in self_hosted.client.runs(state="failed")] == [run.id]
-    await self_hosted.write(run, "repaired")
+
+
+async def test_a_dead_letter_is_retried_with_its_other_steps_kept(backend):
+    run = await backend.start("failures/dead")
+    await backend.until(run, State.FAILED)
+    await backend.write(run, "repaired")
     await run.retry()
     assert await run.result(timeout=30) == "mended"
-    assert await self_hosted.journal(run) == ["paid", "declined", "broken", "repaired", "broken"]
+    assert await backend.journal(run) == ["paid", "declined", "broken", "repaired", "broken"]
     with pytest.raises(SendError, match="has not failed"):
         await run.retry()
 
 
-async def test_an_undone_run_refuses_a_retry(self_hosted):
-    run = await self_hosted.start("failures/rerun", 4)
-    await self_hosted.until(run, State.FAILED)
+async def test_an_undone_run_refuses_a_retry(backend):
+    run = await backend.start("failures/rerun", 4)
+    await backend.until(run, State.FAILED)
     with pytest.raises(SendError, match="has been undone"):
         await run.retry()
-
-
-async def test_cloudflare_refuses_a_retry_and_names_the_alternatives(on_cloudflare):
-    run = await on_cloudflare.start("failures/bug")
-    await on_cloudflare.until(run, State.FAILED)
-    with pytest.raises(SendError, match=r"restart\(\), or run_retry=") as raised:
-        await run.retry()
-    assert not raised.value.retryable
 
 
 @pytest.mark.parametrize("how", ["exit", "interrupt", "cancel"])

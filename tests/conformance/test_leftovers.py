@@ -122,7 +122,7 @@ async def test_a_losing_child_is_cancelled_when_its_parent_fails(backend):
         await run.retry()
 
 
-async def test_a_losing_child_that_has_ended_does_not_stand_in_the_way_of_a_retry(self_hosted):
-    run, _ = await fail_after_a_lost_call(self_hosted, child_ends=True)
+async def test_a_losing_child_that_has_ended_does_not_stand_in_the_way_of_a_retry(backend):
+    run, _ = await fail_after_a_lost_call(backend, child_ends=True)
     await run.retry()
     assert await run.result(timeout=PATIENCE) == "shipped"

@@ -73,12 +73,12 @@ async def test_after_a_run_retry_no_step_gets_the_result_of_its_namesake_in_a_ha
     await check_both_reports(backend, await backend.start("tangles/handled-and-rerun"))
 
 
-async def test_nor_after_an_operators_retry(self_hosted):
-    run = await self_hosted.start("tangles/handled")
-    await self_hosted.until(run, State.FAILED)
-    await self_hosted.write(run, "repaired")
+async def test_nor_after_an_operators_retry(backend):
+    run = await backend.start("tangles/handled")
+    await backend.until(run, State.FAILED)
+    await backend.write(run, "repaired")
     await run.retry()
-    await check_both_reports(self_hosted, run)
+    await check_both_reports(backend, run)
 
 
 async def test_a_run_retry_repeats_no_effect_child_or_key_of_a_finally_block(backend):

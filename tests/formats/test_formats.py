@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from flarestep import Done, State
+from flarestep import Done, SendError, State
 from tests.formats.backends import BACKENDS, current_fixture
 from tests.formats.workflows import ORDER, blocked, calls, child, dead, everything, ledgers
 
@@ -43,7 +43,10 @@ async def test_stored_runs_open_and_go_on(path, tmp_path):
         assert await client.get(ledgers, "ledgers").result(timeout=0) == ["steps", "job", 1, "other", 2, [3, 4], 5]
         assert calls == ["undo y", "undo x"]
 
-        if kind != "cloudflare":
+        if kind == "cloudflare":  # these failed before there were retry points
+            with pytest.raises(SendError, match=r"previous version of flarestep.*restart\(\)"):
+                await client.get(dead, "dead").retry()
+        else:
             calls[:] = ["repaired"]
             await client.get(dead, "dead").retry()
             await backend.settle()

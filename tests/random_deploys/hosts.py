@@ -10,8 +10,6 @@ from flarestep.testing import FakeWorkflowBinding
 class StoreHost:
     """The real runtime and SQLite store. What they do on threads is done on the loop, to keep to virtual time."""
 
-    can_retry = True
-
     def __init__(self, *path):
         self._store = SQLiteStore(*path)
         connection = self._store._connection
@@ -53,8 +51,6 @@ def _beat_on_the_loop(heartbeat, serving):
 
 
 class FakeCloudflareHost:
-    can_retry = False
-
     def __init__(self):
         self._entrypoint = type("Workflows", (cloudflare.WorkflowEntrypoint,), {"registry": Registry([])})
         self._binding = FakeWorkflowBinding(self._entrypoint)

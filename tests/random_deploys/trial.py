@@ -211,7 +211,7 @@ class Trial:
                 story.statuses[run_id] = await self._run(run_id).status()
                 with suppress(SendError):  # it has moved on meanwhile
                     is_blocked |= await self._attend(self._run(run_id), story.statuses[run_id])
-        if story.statuses["run"].state is State.FAILED and self._host.can_retry and story.retries < self._case.retries:
+        if story.statuses["run"].state is State.FAILED and story.retries < self._case.retries:
             with suppress(SendError):  # it has been undone
                 await self._run("run").retry()
                 story.retries += 1

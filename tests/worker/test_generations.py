@@ -21,6 +21,7 @@ from tests.client.test_rest import THEN, URL, instance
 
 PAGE = (Path(__file__).parents[2] / "docs/long-runs.md").read_text()
 COSTS = {row: (int(steps), int(asks)) for row, steps, asks in re.findall(r"(?m)^\| (.+) \| (\d+) \| (\d+) \|$", PAGE)}
+CONTINUING = "`continue_as_new`, in a workflow that waits for one event type"
 
 
 @workflow("chat")
@@ -68,7 +69,7 @@ async def test_each_feature_costs_what_the_docs_say(fake):
     await count("`dispatch` with an id", client.dispatch(chat, [], id="c"), own_steps=1, started=False)
     await count("An event, sent and then taken", run.send_event("message", "a"), own_steps=1)
     await count("again", client.send_or_start(chat, [], "message", "b", id="c"), own_steps=1)
-    await count("`continue_as_new`", run.send_event("message", "new"), own_steps=1)
+    await count(CONTINUING, run.send_event("message", "new"), own_steps=1)
     await count("`status()` or `history()` of a live run", run.status())
     await count("`pause()` or `resume()`", run.resume())
     await count("Returning", run.send_event("message", "bye"))
@@ -78,7 +79,7 @@ async def test_each_feature_costs_what_the_docs_say(fake):
     await count("`cancel()`", run.cancel())
     event = counted.pop("again")
     assert event == counted["An event, sent and then taken"]
-    for row in ("`continue_as_new`", "Returning"):
+    for row in (CONTINUING, "Returning"):
         counted[row] = counted[row][0], counted[row][1] - event[1]
 
     before, runs = fake.coordinator_requests(), [await client.dispatch(counting, reads) for reads in (True, False)]

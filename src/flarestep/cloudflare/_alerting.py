@@ -9,7 +9,9 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
-from flarestep.cloudflare._feed import open_feed
+from flarestep.client.cloudflare import _closing as closing
+from flarestep.client.cloudflare._marks import without_occurrence
+from flarestep.cloudflare._feed import LogEvent, open_feed
 from flarestep.cloudflare._platform import platform, read_timestamp
 from flarestep.core.calls._alerting import try_to_dispatch
 from flarestep.core.define._alerts import Alerts, Certainty
@@ -20,7 +22,7 @@ from flarestep.core.model._status import State
 from flarestep.core.ports import Adapter, TryAgain
 from flarestep.core.values._durations import SECOND
 
-_BEGINNINGS = ("step_started", "wait_started")
+_BEGINNINGS = ("step_started", "wait_started", "sleep_started")
 _READINGS = 5
 
 
@@ -56,7 +58,7 @@ class AlertReporter:
         for _ in range(_READINGS):
             with suppress(platform.PlatformError, TimeoutError, ValueError):
                 async with open_feed(self._instance, _BEGINNINGS) as feed:
-                    events = await feed.read_past(linger=True)
+                    events = _of_the_run(await feed.read_past(linger=True))
                     began = {(each["type"], each["stepName"]): each["timestamp"] for each in reversed(events)}
                     return f"{read_timestamp(feed.first)} {len(began)} {max(began.values(), default=0)}"
             await platform.pause(self._step, SECOND)
@@ -69,3 +71,15 @@ class AlertReporter:
                 return
             except TryAgain as again:
                 await platform.pause(self._step, again.delay_millis)
+
+
+def _of_the_run(events: list[LogEvent]) -> list[LogEvent]:
+    """Its steps, waits and retries. Each execution that fails leaves marks of its own."""
+    named = [(without_occurrence(each["stepName"]), each) for each in events]
+    sleeps = {name for name, each in named if each["type"] == "sleep_started"}
+    return [
+        each
+        for name, each in named
+        if each["type"] != "sleep_started" and not closing.is_unread(name)
+        if not closing.is_retry_note(name) or closing.was_acted_on(name, sleeps)
+    ]

@@ -89,7 +89,7 @@ class BindingAdapter(InstanceAdapter):
         await (self._routing.send_event if self._routing else super().send_event)(run, event_type, event)
 
     async def control(self, run: RunAddress, action: Action) -> None:
-        await (self._routing.control if self._routing and action is not Action.RETRY else super().control)(run, action)
+        await (self._routing.control if self._routing else super().control)(run, action)
 
     async def send_or_start(self, envelope: Envelope, event_type: str, event: Event) -> bool:
         if self._routing is None:
@@ -119,6 +119,19 @@ class BindingAdapter(InstanceAdapter):
             for batch in split_batches(items):
                 results.update(zip(batch, await _create_batch(binding, list(batch.values())), strict=True))
         return [results[position] for position in range(len(envelopes))]
+
+    async def _create_errand(self, errand: RunAddress, params_json: str) -> bool:
+        item = f'{{"id":"{errand.instance_id}","params":{params_json}}}'
+        (result,) = await _create_batch(self._binding(errand.workflow), [item])
+        if isinstance(result, WorkflowError):
+            raise result
+        return result
+
+    async def restart_from(self, run: RunAddress, sleep: str) -> None:
+        with _translated(run):
+            await (await self._instance(run)).restart(
+                platform.parse_json(dumps({"from": {"name": sleep, "type": "sleep"}}))
+            )
 
     async def _instance(self, run: RunAddress) -> Any:
         return await platform.raw(self._binding(run.workflow)).get(run.instance_id)

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 from typing import Any
 
-from flarestep.client.cloudflare._instances import StepLog
+from flarestep.client.cloudflare._step_log import StepLog
 from flarestep.cloudflare._feed import STARTED, LogEvent, open_feed
 from flarestep.cloudflare._platform import platform, read_member, read_timestamp
 from flarestep.core.model._holds import hold_at
@@ -63,7 +63,9 @@ class Reading:
         self.last_type = event["type"]
         subject, _, verb = event["type"].removeprefix("rollback_").partition("_")
         is_undo = event["type"].startswith("rollback_")
-        self.log.is_undoing = self.log.is_undoing or is_undo
+        self.log.is_undoing = self.log.is_undoing or event["type"] == "rollback_started"
+        if is_undo and not self.log.is_undoing:  # a retry has erased the start of this rollback, which undid nothing
+            return
         kind: StepKind = (
             "undo" if is_undo else "sleep" if subject == "sleep" else "wait" if subject == "wait" else "step"
         )

@@ -6,16 +6,18 @@ from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from flarestep.client.cloudflare._closing import is_errand_id
 from flarestep.client.cloudflare._marks import SUPERSEDED
 from flarestep.client.cloudflare._wording import TERMINATED, discards_steps, is_cpu_limit, may_be_fatal, refusal_in
 from flarestep.cloudflare._binding import BindingAdapter
 from flarestep.cloudflare._configured import Configured
-from flarestep.cloudflare._platform import platform, read_timestamp
+from flarestep.cloudflare._platform import platform, read_member, read_timestamp
 from flarestep.cloudflare._r2 import R2Blobs
 from flarestep.cloudflare.engine._calls import Calls, Reporter
 from flarestep.cloudflare.engine._engine import CloudflareEngine
 from flarestep.cloudflare.engine._journal import Journal
 from flarestep.core._execution import Execution
+from flarestep.core.define._awaited import awaited_types
 from flarestep.core.define._continuing import continues
 from flarestep.core.define._registry import Registry
 from flarestep.core.model._envelope import Envelope
@@ -49,6 +51,11 @@ class _Runner(Configured):
 
     async def run(self, event: Any, step: Any) -> Any:
         show_logs()
+        if is_errand_id(platform.member(event, "instanceId")):
+            from flarestep.cloudflare._errand import run_errand
+
+            refusal = await run_errand(self._adapter(), read_member(event, "payload"))
+            return platform.parse_json(protect_output(dumps(refusal)))
         try:
             envelope, journal = await self._open(event, step)
         except InvalidInputError as error:
@@ -128,8 +135,9 @@ class _Runner(Configured):
         signals: list[asyncio.Future[Any]] = [calls.halted, calls.rebuilding, calls.spoiled]
         try:
             await asyncio.wait([workflow, *signals], return_when=asyncio.FIRST_COMPLETED)
-            if handover is not None and handover.is_needed and workflow.done() and not workflow.cancelled():
-                workflow = calls.run_errand(handover.close(workflow.result(), execution.held_events))
+            outcome = workflow.result() if workflow.done() and not (workflow.cancelled() or resumes_rollback) else None
+            if outcome is not None and (outcome.failure is not None or (handover is not None and handover.is_needed)):
+                workflow = calls.run_errand(self._close(envelope, outcome, execution, engine, handover))
                 await asyncio.wait([workflow, *signals], return_when=asyncio.FIRST_COMPLETED)
                 if not workflow.done():
                     workflow.cancel()
@@ -153,6 +161,23 @@ class _Runner(Configured):
             return platform.fail_run(*halt)
         finally:
             await execution.stop()
+
+    async def _close(
+        self,
+        envelope: Envelope,
+        outcome: Outcome,
+        execution: Execution,
+        engine: CloudflareEngine,
+        handover: "Handover | None",
+    ) -> Outcome:
+        """Keep what the run needs in order to go on, after a retry or in its next generation."""
+        workflow = self._registry().get(envelope.name)
+        types = partial(awaited_types, workflow) if workflow is not None else set
+        if outcome.failure is not None:
+            await engine.leave_retry_point(outcome.failure, types())
+        if handover is None or not handover.is_needed:
+            return outcome
+        return await handover.close(outcome, execution.held_events, lambda: engine.take_unread(types()))
 
     def _handover(
         self, adapter: BindingAdapter, envelope: Envelope, calls: Calls, engine: CloudflareEngine

@@ -6,7 +6,7 @@ A stage is known by its name and never by its position, so adding one leaves the
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial, reduce
@@ -224,6 +224,15 @@ class WaitUntil(NamedStage[Any, Any]):
 
     def input_type(self, needed_next: Any) -> Any:
         return first_known([declared_input(self.test), needed_next])
+
+
+def event_types_in(part: object) -> Iterator[str]:
+    """Those that a stage waits for, itself or in the stages that it holds."""
+    if isinstance(part, WaitForEvent):
+        yield part.type
+    elif isinstance(part, Stage | tuple):
+        for member in part if isinstance(part, tuple) else vars(part).values():
+            yield from event_types_in(member)
 
 
 def _item_type(sequence: Any) -> Any:

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from flarestep.core.cron._cron import Cron
+from flarestep.core.define._awaited import awaited_types
 from flarestep.core.define._workflow import Workflow
 from flarestep.core.sharing._debounce import Debounce
 from flarestep.core.sharing._limit import Limit
@@ -29,6 +30,7 @@ from flarestep.pipelines._flow import (
     Transform,
     WaitForEvent,
     WaitUntil,
+    event_types_in,
 )
 from flarestep.pipelines._stage import NamedStage, Stage, check_function, check_names, check_stage, without_none
 
@@ -187,6 +189,11 @@ class Pipeline(Workflow[P, R]):
         """This pipeline as a stage of another, in the same run. Its steps keep their retry and timeout defaults."""
         self._check_not_empty()
         return Nested(self.name if name is None else name, self._chain, self._step_defaults, self._payload)
+
+
+@awaited_types.register(Pipeline)
+def _awaited_by_stages(workflow: Pipeline[Any, Any]) -> set[str]:
+    return set(event_types_in(workflow._chain))
 
 
 class _Start(Pipeline[Any, Any]):

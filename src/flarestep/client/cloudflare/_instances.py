@@ -4,16 +4,12 @@ import asyncio
 import dataclasses
 from abc import ABC, abstractmethod
 from contextlib import suppress
+from itertools import count
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from flarestep.client.cloudflare._marks import (
-    ALL_UNDONE,
-    CLAIM_MARK,
-    SUPERSEDED,
-    origin_of,
-    steps_used_at,
-    without_occurrence,
-)
+from flarestep.client.cloudflare._closing import errand_id
+from flarestep.client.cloudflare._marks import ALL_UNDONE, SUPERSEDED, steps_used_at
+from flarestep.client.cloudflare._step_log import StepLog
 from flarestep.client.cloudflare._wording import ROLLBACK_MISSING
 from flarestep.core.model._answers import LOOK_AGAIN
 from flarestep.core.model._envelope import Envelope, RunAddress
@@ -21,66 +17,22 @@ from flarestep.core.model._failure import Failure, cancelled_with, undo_missing
 from flarestep.core.model._holds import Hold, explanations_among, hold_at
 from flarestep.core.model._keys import Role, StepKey
 from flarestep.core.model._params import read_params
-from flarestep.core.model._refusals import has_ended, would_repeat_effects
+from flarestep.core.model._refusals import has_been_undone, has_ended, has_not_failed, would_repeat_effects
 from flarestep.core.model._skipped import skipped_among
-from flarestep.core.model._status import DELAYED_START, History, RunStatus, State, StepInfo, StepKind
+from flarestep.core.model._status import DELAYED_START, History, RunStatus, State, StepInfo
 from flarestep.core.model._wire import read_error, read_time
 from flarestep.core.ports import Action, Event, make_event
-from flarestep.core.values._durations import from_epoch_millis, to_epoch_millis, wall_clock
-from flarestep.core.values._errors import InvalidInputError, SendError, WorkflowError, conflict, unsupported
-from flarestep.core.values._json import dumps, unwrap_exact, wrap_exact
+from flarestep.core.values._durations import to_epoch_millis, wall_clock
+from flarestep.core.values._errors import InvalidInputError, SendError, WorkflowError, conflict
+from flarestep.core.values._json import dumps, loads, unwrap_exact, wrap_exact
 from flarestep.core.values._names import child_event_type, to_cloudflare_name
 
 Change: TypeAlias = Literal["pause", "resume", "terminate", "restart"]
 
 _CHILD_ROLES = (Role.CALL, Role.DISPATCH, Role.BATCH)
+_UNDER_WAY = ("queued", "running", "waiting")
 _LOOKING_SECONDS = (0.01, 0.1, 0.25, 0.5, 1, 2)
 _POLL_SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 1, 2, 2, 3)
-
-
-class StepLog:
-    """Builds a history out of Cloudflare's log entries."""
-
-    def __init__(self) -> None:
-        self._steps: dict[tuple[StepKind, str], StepInfo] = {}
-        self.is_undoing = self.began_in_version_1 = False
-
-    def entry(self, kind: StepKind, logged_name: str, config: Any = None) -> StepInfo | None:
-        """The step that a log entry belongs to. A claim only marks the step that it is for."""
-        name = without_occurrence(logged_name)
-        self.is_undoing = self.is_undoing or kind == "undo"
-        self.began_in_version_1 = self.began_in_version_1 or (kind == "step" and origin_of(config) == "version 1")
-        is_claim = kind == "step" and name.endswith(CLAIM_MARK)
-        name = name.removesuffix(CLAIM_MARK) if is_claim else name
-        initial: Literal["waiting", "running"] = "waiting" if kind in ("sleep", "wait") else "running"
-        step = self._steps.setdefault((kind, name), StepInfo(name, kind, initial))
-        step.side_effect = step.side_effect or is_claim
-        step.undoable = step.undoable or (kind == "step" and origin_of(config) == "undoable")
-        return None if is_claim else step
-
-    def note_claim(self, logged_name: str, error: Any) -> None:
-        """A side effect waits at its limit between the attempts of its claim. `error` is that of the last, if any."""
-        step = self._steps["step", without_occurrence(logged_name).removesuffix(CLAIM_MARK)]
-        if not step.attempts:
-            step.error = read_error(error) if error else None
-            step.state = "waiting" if error else "running"
-
-    def steps(self, now: int) -> list[StepInfo]:
-        used = sum(1 + step.side_effect for step in self._steps.values() if step.kind in ("step", "wait"))
-        for step in self._steps.values():
-            if step.kind == "sleep" and (limit := steps_used_at(step.name)) is not None and used > limit:
-                step.state = "complete"  # the limit has been raised, and nothing can end a sleep early
-            if step.kind == "undo" and step.error is not None and step.error.type == ALL_UNDONE:
-                step.state, step.error = "complete", None
-            # A sleep that is replayed after its end is refused by the engine, which then never logs it as done.
-            if (
-                step.kind == "sleep"
-                and step.state == "waiting"
-                and step.wake_at
-                and step.wake_at <= from_epoch_millis(now)
-            ):
-                step.state, step.ended_at = "complete", step.wake_at
-        return list(self._steps.values())
 
 
 class Instance(NamedTuple):
@@ -96,6 +48,12 @@ class Instance(NamedTuple):
     """False if only silence shows that the history ends here, which is too little for a restart."""
     is_superseded: bool = False
     """Whether it has handed its run on to a later generation. It then says nothing of how the run stands."""
+    log: StepLog | None = None
+    """With the marks that the history leaves out. Only after a look at every step is it known which came last."""
+
+    @property
+    def retry_point(self) -> str | None:
+        return None if self.log is None else self.log.retry_point
 
     @property
     def blocked_in(self) -> set[str]:
@@ -147,6 +105,7 @@ def describe_instance(
         is_undoing,
         log.began_in_version_1,
         is_superseded=is_superseded,
+        log=log,
     )
 
 
@@ -186,6 +145,10 @@ class InstanceAdapter(ABC):
     @abstractmethod
     async def _post_event(self, run: RunAddress, event_type: str, payload_json: str) -> None: ...
 
+    @abstractmethod
+    async def _create_errand(self, errand: RunAddress, params_json: str) -> bool:
+        """False if the instance exists already."""
+
     def now(self) -> int:
         return wall_clock()
 
@@ -205,14 +168,12 @@ class InstanceAdapter(ABC):
                 await self.send_event(child.parent, child_event_type(child.id), make_event("null"))
 
     async def control(self, run: RunAddress, action: Action) -> None:
-        if action is Action.RETRY:
-            raise unsupported(
-                f"Cloudflare cannot retry the failed {run}. Use restart(), or run_retry= on the workflow."
-            )
         await self.control_instance(run, action, await self._look(run))
 
     async def control_instance(self, run: RunAddress, action: Action, instance: Instance) -> None:
         state = instance.status.state
+        if action is Action.RETRY:
+            return await self._retry(run, instance)
         if action in (Action.RESTART, Action.RESTART_REPEATING_EFFECTS):
             if instance.is_undoing and not state.finished:
                 raise conflict(f"The {run} is being undone, and a restart would cut that short. Wait until it ends.")
@@ -272,6 +233,27 @@ class InstanceAdapter(ABC):
             instance = await self._look(run)
         return instance
 
+    async def _retry(self, run: RunAddress, instance: Instance) -> None:
+        """No client restarts the instance itself, since two restarts at once can make the engine erase every step.
+
+        An *errand* does: an instance whose id follows from the failure, so that Cloudflare starts it only once.
+        """
+        point, target = retry_point_of(run, instance), run._replace(workflow=instance.status.workflow)
+        params = dumps({"name": "@retry", "payload": [*target, point]})  # which no version takes for a workflow's
+        for number in count(1):  # the next is needed only if this one has come to grief
+            errand = run._replace(instance_id=errand_id(run.instance_id, point, number))
+            is_new = await self._create_errand(errand, params)
+            status = (await self._await_change(errand, instance._replace(word="queued"), *_UNDER_WAY)).status
+            if status.state is State.COMPLETE:
+                if (refusal := loads(status.output_json or "null")) is not None:
+                    raise conflict(refusal)
+                return
+            if not status.state.finished:
+                message = f"The retry of {run} is queued, and takes effect once Cloudflare has a slot for it."
+                raise SendError(f"{message} Asking again is safe.", retryable=True)
+            if is_new:
+                raise SendError(f"Cloudflare could not retry {run}: {status.error}. Try again.", retryable=True)
+
     async def _restart(self, run: RunAddress, instance: Instance) -> None:
         # A live run is paused first, or an effect could begin between the look at its history and the restart.
         pausing = not instance.status.state.finished and instance.word not in ("paused", "waitingForPause")
@@ -286,6 +268,22 @@ class InstanceAdapter(ABC):
                     await self._change(run, "resume")
             raise
         await self._change(run, "restart")
+
+
+def retry_point_of(run: RunAddress, instance: Instance) -> str:
+    status = instance.status
+    if status.state is not State.FAILED:
+        raise has_not_failed(run)
+    if instance.retry_point is not None and (status.error is None or status.error.undo is None):
+        return instance.retry_point
+    if instance.is_undoing or any(step.undoable for step in instance.history.steps):
+        raise has_been_undone(run)
+    if not instance.history.complete:
+        raise SendError(f"Cloudflare has not shown the history of {run}, which a retry needs.", retryable=True)
+    raise conflict(
+        f"The {run} has left no place to go on from. It failed under the previous version of flarestep, with no step "
+        "to spare, or outside its workflow's code. Use restart(), or dispatch a new run."
+    )
 
 
 def _check_restartable(run: RunAddress, instance: Instance) -> None:

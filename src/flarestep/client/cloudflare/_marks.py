@@ -21,13 +21,13 @@ SUPERSEDED = wrap_exact("null", superseded="The run goes on in another instance.
 
 _GENERATION_ID = re.compile(r"wf_[0-9a-f]{32}-generation-\d+")
 _RECEIPT_MARK = "\x1f"
-_OCCURRENCE = re.compile(r"-\d+$")
+_OCCURRENCE = re.compile(r"(?:@since\d+)?-\d+$")
 _LIMIT = re.compile(r"@block-limit-(\d+)(?:\.\d+)?$")
 _MILLIS_SHORT: dict[int, Origin] = {2: "plain", 3: "undoable"}
 
 
 def without_occurrence(logged_name: str) -> str:
-    """The log numbers each use of a name, and flarestep uses each name once."""
+    """The log numbers each use of a name, and flarestep uses each name once. A sleep that a retry cut has two parts."""
     return _OCCURRENCE.sub("", logged_name)
 
 

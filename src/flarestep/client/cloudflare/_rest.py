@@ -13,23 +13,20 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flarestep.client._batches import Results, creation_json, send_batches
-from flarestep.client._reply import REPEATABLE, Reply
+from flarestep.client._reply import REPEATABLE, Reply, UnconfirmedError
 from flarestep.client._transport import DEFAULT_RETRY, Transport, path_segment
 from flarestep.client.cloudflare._allowance import allowance_of
-from flarestep.client.cloudflare._instances import (
-    Change,
-    Instance,
-    InstanceAdapter,
-    StepLog,
-    describe_instance,
-)
+from flarestep.client.cloudflare._closing import is_errand_id
+from flarestep.client.cloudflare._instances import Change, Instance, InstanceAdapter, describe_instance
 from flarestep.client.cloudflare._marks import is_generation_id, split_receipt, without_occurrence
+from flarestep.client.cloudflare._step_log import StepLog
 from flarestep.client.cloudflare._wording import refusal_in
 from flarestep.core.model._envelope import Envelope, RunAddress
 from flarestep.core.model._keys import Role, StepKey
 from flarestep.core.model._refusals import has_ended, no_such_run
 from flarestep.core.model._status import RunFilter, RunPage, RunStatus, State, StepKind
 from flarestep.core.model._wire import read_error, read_time
+from flarestep.core.ports import Event
 from flarestep.core.values._durations import Duration, to_iso
 from flarestep.core.values._errors import InvalidInputError, NotFoundError, SendError, WorkflowError, unsupported
 from flarestep.core.values._json import dumps, is_wrapped, loads, unwrap_exact
@@ -42,6 +39,7 @@ if TYPE_CHECKING:
 _API = "https://api.cloudflare.com/client/v4"
 _INTERNAL_ERROR = 10001
 _OUTPUTS_AT_ONCE = 8
+_CLOSING_SECONDS = (0.05, 0.25, 0.5, 1, 2, 4, 8, 0)
 _REREAD_SECONDS = 60.0
 _POLLS_REMEMBERED = 10_000
 _OTHER_ROUTES = ("batch", "terminate", "terminateAll", ".", "..")  # in the place of an id, these address no instance
@@ -157,12 +155,14 @@ class RestAdapter(InstanceAdapter):
                     raise
                 results[position] = error
 
+    async def _create_errand(self, errand: RunAddress, params_json: str) -> bool:
+        body = f'{{"instance_id":"{errand.instance_id}","params":{params_json}}}'
+        reply = await self._request("POST", self._instances(errand.workflow), body=body)
+        return not _is_duplicate(reply) and bool(self._result(reply))
+
     async def _look(self, run: RunAddress, *, wait_seconds: float = 0, every_step: bool = False) -> Instance:
         if (instance := await self._read(run, wait_seconds, every_step)).is_superseded:
-            raise unsupported(
-                f"The {run} has gone on in a later generation, which only the Worker's coordinator can find. "
-                "Use the URL of the Worker's dispatch endpoint in place of the REST API."
-            )
+            raise _gone_on(run)
         return instance
 
     async def _read(self, run: RunAddress, wait_seconds: float = 0, every_step: bool = False) -> Instance:
@@ -243,6 +243,31 @@ class RestAdapter(InstanceAdapter):
         reply = await self._request("PATCH", f"{self._path(run)}/status", body=body, resend=resend)
         self._result(reply, run, resend=resend)
 
+    async def send_event(self, run: RunAddress, event_type: str, event: Event) -> None:
+        """Cloudflare acknowledges an event even as its instance ends, though the run may go on without it."""
+        await super().send_event(run, event_type, event)
+        if not event_type.startswith("@"):
+            await self._confirm_event(run, event.id)
+
+    async def _confirm_event(self, run: RunAddress, event_id: str) -> None:
+        """An instance that has not begun to close will still take the event, in a wait or as it closes."""
+        is_over = False
+        for seconds in _CLOSING_SECONDS:
+            try:
+                seen = await self._read(run, every_step=is_over)
+            except WorkflowError as error:
+                raise UnconfirmedError(f'The event "{event_id}" was sent to {run}, and then: {error}') from None
+            assert seen.log is not None
+            if seen.log.has_kept(event_id) or not (seen.log.is_closing or seen.is_superseded):
+                return
+            if is_over and seen.is_superseded:
+                raise _gone_on(run, f'It has not got the event "{event_id}". ')
+            if is_over:
+                raise has_ended(run, "take an event")
+            is_over = State.read(seen.word).finished
+            await asyncio.sleep(0 if is_over else seconds)
+        raise UnconfirmedError(f'The {run} was ending when it was sent the event "{event_id}".')
+
     async def _post_event(self, run: RunAddress, event_type: str, payload_json: str) -> None:
         reply = await self._request("POST", f"{self._path(run)}/events/{event_type}", body=payload_json)
         if refusal_in(*_errors(reply)[::-1]) == "ended":
@@ -274,7 +299,8 @@ class RestAdapter(InstanceAdapter):
         path = self._instances(where.workflow or "")
         data = self._result(await self._request("GET", path, query={k: str(v) for k, v in query.items() if v}))
         with self._http.reading():
-            runs = [_listed(where.workflow or str(self._workflow), item) for item in data["result"]]
+            items = [item for item in data["result"] if not is_errand_id(item["id"])]
+            runs = [_listed(where.workflow or str(self._workflow), item) for item in items]
             following = (data.get("result_info") or {}).get("cursor")
         # The list shows an instance that has handed its run on as complete. Later generations are listed before it.
         self._has_seen_generations |= any(is_generation_id(status.instance_id) for status in runs)
@@ -287,6 +313,13 @@ class RestAdapter(InstanceAdapter):
             run = RunAddress(listed.workflow, listed.instance_id)
             return listed.state is State.COMPLETE and (await self._read(run)).is_superseded
         return False
+
+
+def _gone_on(run: RunAddress, consequence: str = "") -> SendError:
+    return unsupported(
+        f"The {run} has gone on in a later generation, which only the Worker's coordinator can find. {consequence}"
+        "Use the URL of the Worker's dispatch endpoint in place of the REST API."
+    )
 
 
 def _listed(workflow: str, item: dict[str, Any]) -> RunStatus:
@@ -334,6 +367,8 @@ def _explains_a_block(entry: dict[str, Any]) -> bool:
 
 
 def _log_step(log: StepLog, entry: dict[str, Any]) -> None:
+    if entry["type"] == "rollback" and log.has_just_been_retried:
+        return
     if (step := log.entry(_KINDS[entry["type"]], entry["name"], entry.get("config"))) is None:
         errors = [attempt["error"] for attempt in entry.get("attempts") or () if attempt.get("error")]
         log.note_claim(entry["name"], errors[-1] if errors and not entry.get("success") else None)

@@ -1,24 +1,28 @@
 """The Engine over the JavaScript `step` object, which unlike the SDK's wrapper has rollback and converts nothing."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
 from flarestep.client.cloudflare import _wording as wording
-from flarestep.client.cloudflare._instances import event_payload
+from flarestep.client.cloudflare._closing import rest_of_sleep, took_name
 from flarestep.cloudflare._platform import member_json, platform, read_timestamp
+from flarestep.cloudflare.engine._buffer import Buffer, send_to_itself
 from flarestep.cloudflare.engine._calls import Calls
 from flarestep.cloudflare.engine._journal import Begun
 from flarestep.cloudflare.engine._limit import StepLimit
+from flarestep.cloudflare.engine._retry_point import write_retry_point
 from flarestep.cloudflare.engine._rollback import CATCHING_UP_SECONDS
 from flarestep.cloudflare.engine._steps import Steps
 from flarestep.core.model._answers import LOOK_AGAIN
+from flarestep.core.model._failure import Failure
 from flarestep.core.model._holds import hold_at
-from flarestep.core.ports import Delivery, Entry, Event, StepCall, StepFuture, make_event
+from flarestep.core.model._keys import Role, StepKey
+from flarestep.core.ports import Delivery, Entry, Event, HeldEvent, StepCall, StepFuture, make_event
 from flarestep.core.values._durations import LONGEST, SECOND
-from flarestep.core.values._json import dumps, is_wrapped, loads
+from flarestep.core.values._json import is_wrapped, loads
 from flarestep.core.values._names import digest, to_cloudflare_name
 
 
@@ -35,6 +39,8 @@ class CloudflareEngine:
         self._calls, self._step, self._journal, self._max_steps = calls, calls.step, calls.journal, max_steps
         self._steps, self._limit = Steps(calls), StepLimit(calls, max_steps)
         self._steps_taken = 0
+        self._buffer = Buffer(calls, self._wait)
+        self._waits: dict[str, str] = {}  # the type of each of the workflow's own
         self.now = calls.now
         self.watcher: EventWatcher | None = None
         calls.on_step_limit = self._limit.note_refusal
@@ -47,7 +53,7 @@ class CloudflareEngine:
         if undoable := [each for each in begun if each.origin == "undoable" and not each.has_undo_ended]:
             # Once a rollback has begun the engine gives no event, and its log has none. So they are fetched first.
             for wait in begun:
-                if wait.kind == "wait" and wait.done and not wait.timed_out:
+                if wait.kind == "wait" and wait.done and not (wait.timed_out or wait.source):
                     self._ask_ahead_for(wait)
             if f"step:{undoable[-1].name}" not in self._calls.asked:
                 self._steps.ask_ahead(undoable[-1].name)
@@ -57,6 +63,7 @@ class CloudflareEngine:
     async def prepare_again(self) -> None:
         self._steps_taken = 0
         await self._journal.load(self._steps.attempts.never_ran)
+        self._buffer.is_loaded = False
 
     async def catch_up(self) -> None:
         """Before `run` ends early, since the engine keeps the rollback handlers that it has been given."""
@@ -78,6 +85,27 @@ class CloudflareEngine:
             await asyncio.wait_for(self.offer_every_undo(), CATCHING_UP_SECONDS)
         await self._steps.rollbacks.until_next_is_known()
 
+    async def leave_retry_point(self, failure: Failure, types: Iterable[str]) -> None:
+        """Unless the failure is going to undo something, or the run has too few steps left. It then stays failed."""
+
+        def has_room() -> bool:
+            return self._limit.room > 1
+
+        if await self._steps.has_anything_to_undo():
+            return
+        if await self._buffer.drain(self._may_be_buffered(types), has_room) and self._limit.room:
+            await write_retry_point(self, self._calls, failure)
+
+    async def take_unread(self, types: Iterable[str]) -> list[HeldEvent]:
+        """The events that no wait has got, of these types and of those that the workflow has waited for."""
+        await self._buffer.drain(self._may_be_buffered(types))
+        return self._buffer.unused({*types, *self._waits.values()})
+
+    def _may_be_buffered(self, types: Iterable[str]) -> set[str]:
+        """A wait that is open shows that the engine has no event of its type. It would also get the end mark."""
+        waits = ((self._calls.asked.get(f"wait:{name}"), event_type) for name, event_type in self._waits.items())
+        return {*types, *self._waits.values()} - {event_type for wait, event_type in waits if wait and not wait.done()}
+
     def cancel_bodies(self) -> None:
         self._steps.attempts.cancel()
 
@@ -97,12 +125,13 @@ class CloudflareEngine:
             with suppress(platform.PlatformError):  # the next execution tries again
                 await self._journal.instance.status()  # time for an answer that is there already
                 if not answer.done():
-                    event = f'{{"type":{dumps(hold.event_type)},"payload":{event_payload(make_event(LOOK_AGAIN))}}}'
-                    await self._journal.instance.sendEvent(platform.parse_json(event))
+                    await send_to_itself(calls, hold.event_type, make_event(LOOK_AGAIN))
 
     # The port.
 
     async def journal(self, *, with_records: bool = False) -> Sequence[Entry]:
+        if not self._buffer.is_loaded:
+            await self._buffer.load()
         return await self._journal.entries(with_records=with_records)
 
     def steps_left(self) -> int:
@@ -127,7 +156,8 @@ class CloudflareEngine:
 
     def sleep(self, name: str, millis: int) -> asyncio.Future[None]:
         begun = self._journal.begun.get(f"sleep:{name}")
-        if begun is not None and begun.millis != millis:  # the engine would take it for a new sleep
+        # With another duration the engine would take it for a new sleep, and with no timer for one that is over.
+        if begun is not None and (begun.millis != millis or begun.has_lost_its_timer):
             return self.sleep_until(name, begun.wake_at)
         return self._sleep(name, partial(self._step.sleep, name, millis), None)
 
@@ -135,7 +165,8 @@ class CloudflareEngine:
         begun = self._journal.begun.get(f"sleep:{name}")
         if begun is not None and abs(begun.wake_at - epoch_millis) > SECOND:  # the log has it only roughly
             epoch_millis = begun.wake_at
-        return self._sleep(name, partial(self._step.sleepUntil, name, max(epoch_millis, 0)), epoch_millis)
+        logged = rest_of_sleep(name, self._journal.retries) if begun is not None and begun.has_lost_its_timer else name
+        return self._sleep(name, partial(self._step.sleepUntil, logged, max(epoch_millis, 0)), epoch_millis)
 
     def _sleep(self, name: str, begin: Any, until: int | None) -> asyncio.Future[None]:
         woken: asyncio.Future[None] = self._calls.loop.create_future()
@@ -163,6 +194,34 @@ class CloudflareEngine:
         return woken
 
     def wait_for_event(self, name: str, event_type: str, timeout_millis: int) -> asyncio.Future[Delivery | None]:
+        def watched(delivery: Delivery) -> Delivery:
+            return self.watcher.note_delivery(name, event_type, delivery) if self.watcher else delivery
+
+        spelled, begun = to_cloudflare_name(event_type), self._journal.begun.get(f"wait:{name}")
+        if not event_type.startswith("@") and hold_at(name) is None:
+            self._waits[name] = event_type
+        if (source := self._buffer.source_for(name, spelled)) is not None:
+            return self._give_taken_out(name, source, watched)
+        if begun is not None and begun.has_lost_its_timer and _has_whole_timeout(name):
+            timeout_millis -= self.now() - begun.wake_at
+        return self._wait(name, spelled, timeout_millis, watched)
+
+    def _give_taken_out(
+        self, name: str, source: str, watched: Callable[[Delivery], Delivery]
+    ) -> asyncio.Future[Delivery | None]:
+        given: asyncio.Future[Delivery | None] = self._calls.loop.create_future()
+        if (delivery := self._buffer.delivery_of(source)) is not None and self._may_ask(f"wait:{name}", 1):
+            if self._journal.is_done(f"wait:{name}"):
+                given.set_result(watched(delivery))
+            else:
+                sleep = took_name(name, source)
+                begin = partial(self._step.sleep, sleep, 0)
+                self._calls.call(f"sleep:{sleep}", begin, lambda _: given.set_result(watched(delivery)))
+        return given
+
+    def _wait(
+        self, name: str, event_type: str, timeout_millis: int, watched: Callable[[Delivery], Delivery] | None = None
+    ) -> asyncio.Future[Delivery | None]:
         delivery: asyncio.Future[Delivery | None] = self._calls.loop.create_future()
         call_id = f"wait:{name}"
 
@@ -171,7 +230,7 @@ class CloudflareEngine:
                 self._calls.note_rebuilding()
             else:
                 read = _read_delivery(event)
-                delivery.set_result(self.watcher.note_delivery(name, event_type, read) if self.watcher else read)
+                delivery.set_result(watched(read) if watched else read)
 
         def is_timeout(error: str, message: str) -> bool:
             if timed_out := wording.is_wait_timeout(error, message):
@@ -186,7 +245,7 @@ class CloudflareEngine:
         if begun is not None and begun.timed_out:  # while collecting undos, the engine would answer as for an open wait
             delivery.set_result(None)
         else:
-            begin = partial(self._begin_wait, name, to_cloudflare_name(event_type), timeout_millis)
+            begin = partial(self._begin_wait, name, event_type, timeout_millis)
             self._calls.call(call_id, begin, arrived, is_timeout)
         return delivery
 
@@ -194,6 +253,12 @@ class CloudflareEngine:
         # Cloudflare's shortest wait is a second, and it reads 0 as a day. The first timeout given for a name holds.
         options = {"type": event_type, "timeout": min(max(timeout_millis, SECOND), LONGEST)}
         return self._step.waitForEvent(name, platform.js_object(options))
+
+
+def _has_whole_timeout(wait: str) -> bool:
+    """A later turn of a call is given only the time that is left."""
+    key = StepKey.parse(wait, "wait")
+    return key.has(Role.AGAIN) or not key.has(Role.NEXT)
 
 
 def _awaits_code(wait: str) -> bool:

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import count
 from typing import Any, TypeVar
 
+from flarestep.client.cloudflare import _closing as closing
 from flarestep.client.cloudflare._marks import CLAIM_MARK, Origin, origin_of, steps_used_at, without_occurrence
 from flarestep.cloudflare._feed import LogEvent, answer_of, open_feed, read_until
 from flarestep.cloudflare._platform import platform
@@ -63,6 +64,10 @@ class Begun:
     timed_out: bool = False
     has_undo_ended: bool = False
     """If so, the engine does not call its rollback handler again."""
+    source: str | None = None
+    """For a wait that got an event which had been taken out of the engine's buffer, the wait that took it out."""
+    has_lost_its_timer: bool = False
+    """It was open when the run was retried, and a restart erases the engine's timers."""
 
 
 class Journal:
@@ -75,6 +80,8 @@ class Journal:
         self.may_have_past = self._now() > created + _JUST_CREATED_MILLIS
         self.has_rollback_begun = False
         """The engine does not hold a later execution to that, and would let it go on."""
+        self.retries = 0
+        self._hidden: set[str] = set()
         self._records: dict[str, str] = {}
         self._cursor: int | None = None  # where the past seemed to end when it was first read
         self._known_event = 0
@@ -92,12 +99,16 @@ class Journal:
             begun.never_ran = begun.never_ran or (begun.kind == "step" and begun.name in never_ran)
             # The engine logs the end of a sleep only if it is asked for that sleep again in the same words.
             begun.done = begun.is_closed or (begun.kind == "sleep" and begun.wake_at <= now)
+        self._read_closing_marks()
         self.may_have_past = self.may_have_past or bool(events)
         if self._cursor is None:
             self._cursor = events[-1]["eventId"] if events else 0
 
     def _note(self, event: LogEvent) -> None:
         kind, name = _EVENTS[event["type"]], without_occurrence(event["stepName"])
+        if kind == "sleep" and (took := closing.split_took(name)) is not None:
+            self.begun.setdefault(f"wait:{took[0]}", Begun("wait", took[0], is_closed=True, source=took[1]))
+            return
         if (begun := self.begun.get(call_id := f"{kind}:{name}")) is None:
             begun = self.begun[call_id] = Begun(kind, name, origin=origin_of(event.get("config")))
             begun.millis, begun.event_type = int(event.get("durationMs", 0)), event.get("eventType", "")
@@ -113,9 +124,25 @@ class Journal:
             begun.is_closed, begun.never_ran, begun.timed_out = True, False, event["type"] == "wait_timed_out"
 
     def _note_rollback(self, event: LogEvent) -> None:
-        self.has_rollback_begun = True
+        # A failure makes the engine call every handler, even if none has anything to undo, and a retry leaves those
+        # calls in the log. They follow its note directly, where the retry point used to be.
+        last = next(reversed(self.begun.values()), None)
+        is_left_over = "stepName" in event and last is not None and closing.is_retry_note(last.name)
+        self.has_rollback_begun = self.has_rollback_begun or not is_left_over
         if "stepName" in event and (begun := self.begun.get(f"step:{without_occurrence(event['stepName'])}")):
             begun.has_undo_ended = True
+
+    def _read_closing_marks(self) -> None:
+        sleeps = {begun.name for begun in self.begun.values() if begun.kind == "sleep"}
+        self.retries, self._hidden = 0, set()
+        for call_id, begun in reversed(self.begun.items()):
+            begun.has_lost_its_timer = bool(self.retries) and not begun.is_closed
+            if not begun.name.startswith("@"):
+                continue
+            if closing.is_retry_note(begun.name) and begun.done and closing.was_acted_on(begun.name, sleeps):
+                self.retries += 1
+            elif closing.is_closing_mark(begun.name) and begun.name != closing.HANDOVER:
+                self._hidden.add(call_id)
 
     def is_done(self, call_id: str) -> bool:
         return (begun := self.begun.get(call_id)) is not None and begun.done
@@ -129,6 +156,8 @@ class Journal:
             await self._load_records()
         entries: dict[str, Entry] = {}
         for call_id, begun in self.begun.items():
+            if call_id in self._hidden:
+                continue
             if begun.kind == "step" and begun.name.endswith(CLAIM_MARK):
                 if begun.done:
                     name = begun.name.removesuffix(CLAIM_MARK)

@@ -23,6 +23,10 @@ class StepLimit:
         self._used = sum(self._costs.values())
         self._is_reached = False
 
+    @property
+    def room(self) -> int:
+        return 0 if self._is_reached else max(self._max_steps - self._used, 0)
+
     def admits(self, call_id: str, cost: int) -> bool:
         if call_id in self._costs:
             return True

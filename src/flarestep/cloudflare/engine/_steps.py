@@ -142,6 +142,15 @@ class Steps:
             arguments.append(self.rollbacks.options(step))
         return self._step_do(*arguments)
 
+    async def has_anything_to_undo(self) -> bool:
+        """Once a replay has ended."""
+        for step in list(self._open.values()):
+            undo = None if step.call is None else step.call.undo
+            applies = undo is not None and (step.record is None or undo.applies(step.record))
+            if undo is not None and applies and not (undo.is_moot is not None and await undo.is_moot()):
+                return True
+        return False
+
     def ask_ahead(self, name: str) -> asyncio.Future[Any]:
         """Give the engine a rollback handler for a step that the replay has not reached."""
         return self._calls.ask_ahead(f"step:{name}", partial(self._begin, self._step(name)))

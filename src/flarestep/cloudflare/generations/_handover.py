@@ -2,7 +2,7 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
 from flarestep.client.cloudflare._marks import split_receipt
@@ -33,6 +33,7 @@ class Handover:
         self.is_needed = continues or envelope.origin is not None
         """If not, the coordinator knows nothing of the run, and is told nothing."""
         self._receipts: dict[tuple[str, str], int] = {}
+        self._taken: set[tuple[str, str]] = set()  # those without a receipt, of which the coordinator knows nothing
         self._unconfirmed: list[int] = []
         self._confirming: asyncio.Task[None] | None = None
         self._has_news = self._is_closing = False
@@ -53,6 +54,8 @@ class Handover:
             self._receipts[event_type, event_id] = receipt
             self._unconfirmed.append(receipt)
             delivery = delivery._replace(event=delivery.event._replace(id=event_id))
+        else:
+            self._taken.add((event_type, event_id))
         if self.is_needed and self._is_news(wait) and self._unconfirmed:
             self._has_news = True
             if self._confirming is None or self._confirming.done():
@@ -76,6 +79,7 @@ class Handover:
 
     def note_skip(self, call: StepCall) -> StepCall:
         assert call.skips is not None
+        self._taken.discard((call.skips.type, call.skips.id))
         if (receipt := self._receipts.get((call.skips.type, call.skips.id))) is None:
             return call
 
@@ -87,7 +91,12 @@ class Handover:
 
     # The end.
 
-    async def close(self, outcome: Outcome, held_events: Callable[[], Sequence[HeldEvent]]) -> Outcome:
+    async def close(
+        self,
+        outcome: Outcome,
+        held_events: Callable[[], Sequence[HeldEvent]],
+        take_unread: Callable[[], Awaitable[Sequence[HeldEvent]]],
+    ) -> Outcome:
         """The outcome that the instance ends with. If the run has been cancelled meanwhile, there is none."""
         engine, state = self._engine, outcome.next_payload_json
         if not self._calls.takes_new_calls or self._calls.rebuilding.done():  # the engine has other plans for it
@@ -95,6 +104,9 @@ class Handover:
         if outcome.failure is None:
             await engine.do(StepCall(_HANDOVER.text, self._write_mark, 1, MINUTE))
         self._is_closing = True
+        # Those that came straight to the instance, from the REST API or wrangler, are nowhere else.
+        buffered = [(kind, each.event) for kind, each in (() if state is None else await take_unread())]
+        strangers = [(kind, event) for kind, event in buffered if split_receipt(event.id)[0] is None]
         if self._confirming is not None:
             await self._confirming
         held = [(self._receipts.get((kind, each.event.id)), kind, each.event) for kind, each in held_events()]
@@ -103,7 +115,8 @@ class Handover:
             self._instance,
             list(self._unconfirmed),
             [receipt for receipt, _, _ in held if receipt is not None],
-            [(kind, event) for receipt, kind, event in held if receipt is None],
+            [(kind, event) for receipt, kind, event in held if receipt is None]
+            + [(kind, event) for kind, event in strangers if (kind, event.id) not in self._taken],
             outcome.failure is not None,
             None if state is None else next_envelope(self._envelope, state, engine.now()).to_json(),
         )

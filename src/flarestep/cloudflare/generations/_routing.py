@@ -129,6 +129,8 @@ class Routing:
         while True:
             try:
                 await self._once_started(run, where, control_at)
+                if action is Action.RETRY:  # its errand has told the coordinator
+                    return None
                 if action not in (Action.PAUSE, Action.RESUME):
                     return await self._ask(key_of(run), Reopen(run, where.instance))
                 refusal = None

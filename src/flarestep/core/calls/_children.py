@@ -21,6 +21,7 @@ from flarestep.core.model._status import RunStatus, State
 from flarestep.core.ports import Action, StepCall, TryAgain, UndoCall, UndoFailed
 from flarestep.core.replay._current import current_step, run_identity
 from flarestep.core.replay._interceptor import Invocation
+from flarestep.core.replay._logging import LOGGER
 from flarestep.core.replay._replay import Replay
 from flarestep.core.replay._scope import Scope
 from flarestep.core.replay.journal._call import Call
@@ -109,13 +110,16 @@ class _AwaitedChild:
 
         starting = dataclasses.replace(self._call, codec=PLAIN)
         step = Step(self._scope, StepSpec(starting, Invocation(create, (), True, _TIMEOUT), START_RETRY))
-        undo = UndoCall(self._cancel, self._is_awaited, _READ_RETRY.attempts, _TIMEOUT, self._has_ended_unseen)
+        undo = self._undo(self._is_awaited)
         handed = StepCall(self._key.text, step.attempt, START_RETRY.attempts, _TIMEOUT, False, undo)
         text = await self._scope.gate.step(self._key, handed)
         if not await step.stands(text):
             return None
         started = await step.deliver(text)
         return bool(started[0] if isinstance(started, list) else started)  # version 1 kept no id
+
+    def _undo(self, applies: Callable[[str | None], bool]) -> UndoCall:
+        return UndoCall(self._cancel, applies, _READ_RETRY.attempts, _TIMEOUT, self._has_ended_unseen)
 
     def _is_awaited(self, record: str | None) -> bool:
         return not self._child_has_ended and kind_of(record) != "failure"
@@ -155,6 +159,9 @@ class _AwaitedChild:
             if is_sealed and not replay.journal.has(reading):
                 await self._block_while_sealed()
             handed = StepCall(reading.text, self._reader(ended), _READ_RETRY.attempts, _TIMEOUT)
+            if replay.journal.stored(reading) is not reading:  # the child's failure ended this run, which was retried
+                # It has an undo of its own, since Cloudflare spent that of the child's start on the failure.
+                handed.attempt, handed.undo = self._retry, self._undo(lambda _: not self._child_has_ended)
             record = read_record(await asyncio.shield(replay.journal.do(reading, handed)))
             if record.kind == "value":
                 self._child_has_ended = True
@@ -189,6 +196,27 @@ class _AwaitedChild:
                     return
                 await hold.look()
 
+    async def _retry(self, number: int) -> str:
+        """In place of a look at the child. If it has been retried already, or cannot be, this is only a look."""
+        try:
+            await self._replay.services.adapter.control(self._child, Action.RETRY)
+        except WorkflowError as error:
+            if isinstance(error, SendError) and error.retryable:
+                if number < _READ_RETRY.attempts:
+                    delay = _READ_RETRY.delay_after(number, self._key.text)
+                    raise TryAgain(delay, Failure.capture(error, self._key.text, number)) from None
+                return self._not_complete(RunStatus(*self._child, State.QUEUED))  # it may need this run's slot
+            LOGGER.info("The %s does not retry its child. %s", self._replay, error)
+            return str(await self._reader(expect_end=False)(number))
+        return self._not_complete(RunStatus(*self._child, State.RUNNING))
+
+    def _not_complete(self, status: RunStatus, **marks: bool) -> str:
+        return write_record("failure", dumps(self._seen_as(status, **marks).to_dict()), self._replay.now())
+
+    def _seen_as(self, status: RunStatus, **marks: bool) -> Failure:
+        facts = {"state": status.state.value, "error": status.error and status.error.to_dict(), **marks}
+        return Failure("ChildNotComplete", f"The {self._child} is {status.state}.", self._key.text, attributes=facts)
+
     def _reader(self, expect_end: bool) -> Callable[[int], Any]:
         async def read(number: int) -> str:
             marks = {}
@@ -199,17 +227,12 @@ class _AwaitedChild:
             except SendError as error:
                 status = RunStatus(*self._child, State.UNKNOWN)
                 marks = {_SEALED: True} if isinstance(error, SealedError) else {}
-            now = self._replay.now()
             if status.state is State.COMPLETE:
-                return write_record("value", status.output_json or "null", now)
-            facts = {"state": status.state.value, "error": status.error and status.error.to_dict(), **marks}
-            seen = Failure(
-                "ChildNotComplete", f"The {self._child} is {status.state}.", self._key.text, attributes=facts
-            )
+                return write_record("value", status.output_json or "null", self._replay.now())
             # A child sends its word just before it ends, and before its undos run.
             if expect_end and not (status.state.finished or marks) and number < _READ_RETRY.attempts:
-                raise TryAgain(_READ_RETRY.delay_after(number, self._key.text), seen)
-            return write_record("failure", dumps(seen.to_dict()), now)
+                raise TryAgain(_READ_RETRY.delay_after(number, self._key.text), self._seen_as(status))
+            return self._not_complete(status, **marks)
 
         return read
 

@@ -14,5 +14,13 @@ def has_ended(run: RunAddress, request: str) -> SendError:
     return conflict(f"The {run} has ended or is being undone, so it cannot {request}. Dispatch a new run.")
 
 
+def has_not_failed(run: RunAddress) -> SendError:
+    return conflict(f"The {run} has not failed, so there is nothing to retry. Check its status.")
+
+
+def has_been_undone(run: RunAddress) -> SendError:
+    return conflict(f"The {run} has been undone, so its finished steps no longer hold. Dispatch a new run.")
+
+
 def would_repeat_effects(run: RunAddress, reason: str = "has begun a side effect") -> SendError:
     return conflict(f"The {run} {reason}, and a restart would repeat it. Pass repeat_effects=True if that is wanted.")

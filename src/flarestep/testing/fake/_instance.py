@@ -222,10 +222,27 @@ class FakeInstance:
         self._set_status("terminated", "terminated")
         await self.stop()
 
-    async def restart(self) -> None:
+    async def restart(self, options: dict[str, Any] | None = None) -> None:
+        erased = self._keys_from(**options["from"]) if options and "from" in options else None
         await self.stop()
+        slots, history = self.slots, self.history
         self._queue()
-        self.start()
+        if erased is None:
+            return self.start()
+        names = {slots.pop(key).name for key in erased}
+        self.slots = slots
+        self.history = history[:2] + [each for each in history if "stepName" in each and each["stepName"] not in names]
+        for key, slot in slots.items():  # with its timer gone, a sleep ends when next asked for, and a wait begins anew
+            slot.due = self.clock.now() if key.startswith("sleep:") else None
+        return self._execute()
+
+    def _keys_from(self, name: str, type: str = "do", count: int = 1) -> list[str]:
+        """Those of a step and of all that began after it. Undos stay, though their steps may not."""
+        keys = [key for key in self.slots if not key.startswith("rollback:")]
+        for place, key in enumerate(keys):
+            if key.startswith(type.removesuffix("ForEvent")) and self.slots[key].name == f"{name}-{count}":
+                return keys[place:]
+        raise limits.binding_error("instance.cannot_restart", f'Step "{name}" not found in execution history')
 
     async def sendEvent(self, event: dict[str, Any]) -> None:
         limits.check_event_type(event["type"])

@@ -211,9 +211,10 @@ class FakeStep:
         limits.check_event_type(event_type)
         if not 1000 <= timeout <= limits.YEAR_MILLIS:
             raise limits.fatal("A wait lasts from 1 second to 365 days")
-        if slot.due is None:
-            slot.due, instance.slots[key] = self.now() + timeout, slot
+        if key not in instance.slots:
+            instance.slots[key] = slot
             instance.log("wait_started", stepName=slot.name, eventType=event_type)
+        slot.due = self.now() + timeout if slot.due is None else slot.due
         while slot.error is None and not instance.events[event_type]:
             if self.now() >= slot.due:
                 slot.error = _timeout(timeout)

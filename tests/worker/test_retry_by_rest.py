@@ -1,0 +1,32 @@
+"""`retry()` on workerd, with every request about the run going through the REST adapter."""
+
+import pytest
+
+from tests.client.test_rest_on_workerd import api, connect, rest  # noqa: F401
+from tests.conformance import test_failures, test_retries
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        test_retries.test_a_retry_repeats_no_effect_of_another_branch_and_keeps_the_provider_key,
+        test_retries.test_retries_that_race_come_to_one,
+        test_retries.test_events_that_no_wait_had_taken_outlast_two_retries_in_their_order,
+        test_retries.test_cancelling_a_retried_parent_cancels_the_child_that_it_retried,
+        test_failures.test_an_undone_run_refuses_a_retry,
+    ],
+    ids=lambda scenario: scenario.__name__.removeprefix("test_"),
+)
+async def test_the_scenario_holds(rest, scenario):  # noqa: F811
+    await scenario(rest)
+
+
+async def test_a_listing_leaves_out_the_instance_that_carried_a_retry_out(rest, api):  # noqa: F811
+    run = await test_retries.fail_beside_effects(rest)
+    await run.retry()
+    errand = next(seen.json["instance_id"] for seen in reversed(api.seen) if seen.method == "POST")
+    async with connect(api, workflow="conformance") as client:
+        listed = [status.instance_id for status in (await client.page(limit=5)).runs]
+    assert (await run.status()).instance_id in listed
+    assert errand.startswith("flarestep-retry-")
+    assert errand not in listed
