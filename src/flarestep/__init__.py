@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from flarestep.client._streams import StreamItem as StreamItem
     from flarestep.client._sync import Client as Client
     from flarestep.client._sync import Run as Run
+    from flarestep.client.bulk._action import BulkAction as BulkAction
     from flarestep.core._context import Context as Context
     from flarestep.core._declare import workflow as workflow
     from flarestep.core.calls._blobs import Ref as Ref
@@ -52,6 +53,7 @@ _EXPORTS = {
     "client._async_run": "AsyncRun",
     "client._streams": "StreamItem",
     "client._sync": "Client Run",
+    "client.bulk._action": "BulkAction",
     "core.calls._blobs": "Ref",
     "core._context": "Context",
     "core.cron._cron": "Cron",

@@ -26,8 +26,9 @@ async def takes_a_number(ctx: Context, number: int):
 
 def test_the_exports():
     assert flarestep.__all__ == [
-        "AlreadyClaimedError", "AsyncClient", "AsyncRun", "Client", "Context", "Cron", "Debounce", "Done", "Envelope",
-        "EventTimeoutError", "Failure", "InvalidInputError", "Keep", "Limit", "NonRetryableError", "NotDone",
+        "AlreadyClaimedError", "AsyncClient", "AsyncRun", "BulkAction", "Client", "Context", "Cron", "Debounce", "Done",
+        "Envelope", "EventTimeoutError", "Failure", "InvalidInputError", "Keep", "Limit", "NonRetryableError",
+        "NotDone",
         "NotFoundError", "Pipeline", "Ref", "Registry", "Retry", "RetryAfter", "RetryExhaustedError", "Run",
         "RunFailedError", "RunStatus", "Runtime", "SendError", "State", "StepBlockedError", "StepFailedError",
         "StreamItem", "Workflow", "WorkflowError", "current_step", "pipeline", "step", "workflow",

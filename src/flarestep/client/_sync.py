@@ -23,6 +23,7 @@ from flarestep.client._async_client import (
 )
 from flarestep.client._async_run import AsyncRun
 from flarestep.client._streams import StreamItem, follow
+from flarestep.client.bulk._blocking import BulkMethods
 from flarestep.core.define._workflow import Workflow
 from flarestep.core.model._answers import Answer
 from flarestep.core.model._status import History, RunPage, RunStatus
@@ -87,7 +88,7 @@ class _Portal:
 _inherited: list[_Portal] = []
 
 
-class Client:
+class Client(BulkMethods):
     """`AsyncClient` for code that blocks. Threads can share one, and so can the children of a fork."""
 
     def __init__(self, target: str | Adapter, **options: Any) -> None:

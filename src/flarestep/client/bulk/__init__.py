@@ -1,0 +1,1 @@
+"""Retrying, cancelling, resuming and resolving the runs that a filter picks."""
