@@ -44,4 +44,7 @@ DeadLetterRetention = Annotated[
 Blobs = Annotated[
     str | None, Option("--blobs", metavar="PLACE", help="A folder or s3://BUCKET/PREFIX for values over 1 MiB.")
 ]
+Metrics = Annotated[
+    str | None, Option("--metrics", metavar="[HOST:]PORT", help="Answer Prometheus there, by default on 127.0.0.1.")
+]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Log details too.")]

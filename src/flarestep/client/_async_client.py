@@ -10,7 +10,8 @@ from flarestep.client._finding import ListOptions as ListOptions
 from flarestep.client._finding import Target as Target
 from flarestep.client._finding import check_option_names, check_page_size, finder_of, lister_of, make_filter
 from flarestep.client._urls import open_adapter
-from flarestep.core.define._workflow import Workflow, name_of, result_codec_of, write_payload
+from flarestep.client.bulk._methods import AsyncBulkMethods
+from flarestep.core.define._workflow import Workflow, name_of, result_codec_of, retention_of, write_payload
 from flarestep.core.model._envelope import Envelope, make_envelope
 from flarestep.core.model._status import RunPage, RunStatus
 from flarestep.core.model.finding._overview import Counts, Overview
@@ -52,7 +53,7 @@ class BatchOptions(CommonOptions, total=False):
     tags: Tags | Callable[[Any], Tags] | None
 
 
-class AsyncClient:
+class AsyncClient(AsyncBulkMethods):
     """Starts and controls runs. `options` go to the adapter that the URL stands for, such as `token=`."""
 
     def __init__(self, target: str | Adapter, **options: Any) -> None:
@@ -156,7 +157,9 @@ class AsyncClient:
         return AsyncRun(self.adapter, envelope.name, run_id, result_codec_of(workflow), created=started)
 
     def _envelope(self, workflow: Target, payload: Any, options: Any) -> Envelope:
-        return make_envelope(name_of(workflow), write_payload(workflow, payload), self.adapter.now(), **options)
+        envelope = make_envelope(name_of(workflow), write_payload(workflow, payload), self.adapter.now(), **options)
+        envelope.retention = retention_of(workflow)
+        return envelope
 
     def _outcome(
         self, workflow: Target, envelope: Envelope, options: Mapping[str, Any], result: bool | WorkflowError

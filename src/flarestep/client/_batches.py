@@ -3,13 +3,17 @@ from typing import TypeAlias
 
 from flarestep.core.model._envelope import Envelope
 from flarestep.core.values._errors import WorkflowError
-from flarestep.core.values._json import byte_size
+from flarestep.core.values._json import byte_size, dumps
 
 Results: TypeAlias = dict[int, bool | WorkflowError]
 """What `Adapter.create` has to say about each envelope, by position."""
 
 MAX_BATCH_ITEMS = 100
 _MAX_BATCH_BYTES = 900_000
+_RETENTION_NAMES = {
+    "id": ("retention", "successRetention", "errorRetention"),
+    "instance_id": ("instance_retention", "success_retention", "error_retention"),
+}
 
 
 def split_batches(items: Iterable[tuple[int, str]]) -> Iterator[dict[int, str]]:
@@ -42,5 +46,14 @@ async def send_batches(
 
 
 def creation_json(id_key: str, envelope: Envelope) -> str:
-    """One instance to create. A binding and the REST API differ only in what they call its id."""
-    return f'{{"{id_key}":"{envelope.id}","params":{envelope.to_json()}}}'
+    """One instance to create. A binding and the REST API differ only in their names for things."""
+    kept = "" if envelope.retention is None else _retention_json(id_key, envelope)
+    return f'{{"{id_key}":"{envelope.id}","params":{envelope.to_json()}{kept}}}'
+
+
+def _retention_json(id_key: str, envelope: Envelope) -> str:
+    from flarestep.client._retention import spans_for
+
+    member, *names = _RETENTION_NAMES[id_key]
+    spans = {name: span for name, span in zip(names, spans_for(envelope), strict=True) if span is not None}
+    return f',"{member}":{dumps(spans)}' if spans else ""

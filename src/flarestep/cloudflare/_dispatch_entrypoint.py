@@ -73,7 +73,8 @@ class DispatchEntrypoint(Configured, platform.WorkerBase):  # type: ignore[misc]
         problems: list[WorkflowError] = []
 
         async def owed(workflow: Workflow[Any, Any], cron: Cron) -> list[Envelope]:
-            due = due_without_cursor(cron, fired_at, retention, trigger=trigger or None)
+            own = retention if workflow.retention is None else workflow.retention.shortest_on_cloudflare
+            due = due_without_cursor(cron, fired_at, min(retention, own), trigger=trigger or None)
             if cron.missed == "skip" and not due:
                 return []
             since = now = fired_at - fired_at % MINUTE

@@ -32,10 +32,13 @@ def workflow(
     cron: Cron | Sequence[Cron] = (),
     limit: Limit | Callable[[Any], Limit] | None = None,
     debounce: Debounce | None = None,
+    retention: Duration | None = None,
+    dead_letter_retention: Duration | None = None,
 ) -> _Decorator:
     """Declare a workflow. `step_retry` and `step_timeout` are the defaults for its steps.
 
-    A run holds a permit of `limit`, which may be a function of the payload, from its start to its end.
+    A run holds a permit of `limit`, which may be a function of the payload, from its start to its end. It is kept
+    for `retention` after that. A failed run is kept for `dead_letter_retention`, or else at least as long as usual.
     """
     if callable(name):
         raise InvalidInputError('A workflow needs a name that outlives refactoring. Write @workflow("its-name").')
@@ -50,6 +53,8 @@ def workflow(
             cron=cron,
             limit=limit,
             debounce=debounce,
+            retention=retention,
+            dead_letter_retention=dead_letter_retention,
         )
 
     return declare

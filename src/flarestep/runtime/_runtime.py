@@ -1,10 +1,11 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any, Self
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any, Self
 
 from flarestep.client._async_client import AsyncClient
 from flarestep.client._async_run import AsyncRun
@@ -28,6 +29,9 @@ from flarestep.runtime.process._build import build_of
 from flarestep.runtime.process._signals import draining_on_sigterm
 from flarestep.runtime.process._threads import Threads
 
+if TYPE_CHECKING:
+    from flarestep.runtime.metrics._endpoint import MetricsEndpoint
+
 _UPKEEP_SECONDS = 30.0
 _FOREVER = 36_500 * DAY
 
@@ -38,6 +42,7 @@ class Runtime:
     `concurrency` bounds the runs that execute at once; a sleeping or waiting run does not count. `lease` is how long
     the runs of a dead worker stay leased to it. Finished runs are deleted after `retention`, and failed ones after
     `dead_letter_retention`. `blobs` is a folder or `s3://bucket/prefix` for values over 1 MiB. `env` becomes `ctx.env`.
+    `metrics` is a port, or `host:port`, on which `serve` answers Prometheus.
     """
 
     def __init__(
@@ -52,6 +57,7 @@ class Runtime:
         dead_letter_retention: Duration = "30 days",
         blobs: PrunableBlobs | str | os.PathLike[str] | None = None,
         env: Any = None,
+        metrics: int | str | None = None,
     ) -> None:
         check_count(concurrency, "concurrency")
         if (lease_millis := to_millis(lease, "lease")) < 100:
@@ -60,6 +66,11 @@ class Runtime:
             *[to_millis(span, "retention", longest=_FOREVER) for span in (retention, dead_letter_retention)]
         )
         self.registry = registry if isinstance(registry, Registry) else Registry(registry)
+        self._metrics: MetricsEndpoint | None = None
+        if metrics is not None:
+            from flarestep.runtime.metrics import _endpoint
+
+            self._metrics = _endpoint.MetricsEndpoint(metrics, self.registry.names)
         opened = open_store(store, namespace)
         self.store = opened.store
         self.client = AsyncClient(StoreAdapter(opened))
@@ -68,11 +79,13 @@ class Runtime:
         services = Services(
             self.client.adapter, env, blob_store, self._threads.run_step, wakes_runs=True, build=build_of(self.registry)
         )
+        if self._metrics is not None:
+            services = dataclasses.replace(services, interceptor=self._metrics.watch_work())
         self._deployment = Deployment(self.registry, services)
         self._worker = Worker(self.store, self._deployment, concurrency, lease_millis, kept)
         self._scheduler = Scheduler(self.store, self.registry)
         self._pruner = Pruner(self.store, blob_store, kept)
-        self._presence = Presence(self.store, self.registry.names, kept.usual)
+        self._presence = Presence(self.store, self.registry, kept)
         self._working: asyncio.Future[None] | None = None
         self._is_closed = False
 
@@ -100,7 +113,7 @@ class Runtime:
         """
         if self._is_closed:
             return
-        with self._at_work():
+        with self._at_work(), self._metrics.listening(self.client) if self._metrics else nullcontext():
             upkeep = asyncio.create_task(self._keep_up())
             try:
                 await self._worker.work(until_idle=False)

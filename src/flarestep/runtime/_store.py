@@ -23,6 +23,7 @@ from flarestep.core.sharing._cell import Request
 from flarestep.core.values._durations import DAY
 from flarestep.core.values._errors import InvalidInputError, SendError, show
 from flarestep.core.values._names import digest
+from flarestep.core.values._retention import OwnRetention
 
 CANCELLING = "cancel"
 """The `ending` of a run that is to be cancelled. That of a failing run is its failure, as JSON."""
@@ -136,6 +137,9 @@ class Retention(NamedTuple):
 
     def of(self, state: State) -> int:
         return self.failed if state is State.FAILED else self.usual
+
+    def under(self, own: OwnRetention) -> "Retention":
+        return Retention(self.usual if own.usual is None else own.usual, own.of_failed(self.failed))
 
 
 DEFAULT_RETENTION = Retention()

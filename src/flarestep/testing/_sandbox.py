@@ -53,7 +53,13 @@ class _Controls:
         return from_epoch_millis(self._driver.store.time)
 
     def register(self, *workflows: Workflow[Any, Any] | Registry) -> None:
-        """Deploy workflows. Each takes the place of any other of its name, for the runs under way too."""
+        """Deploy workflows. Each takes the place of any other of its name, for the runs under way too.
+
+        A `Registry` also brings its `on_failure` and `on_blocked`.
+        """
+        for each in workflows:
+            if isinstance(each, Registry) and each.alerts is not None:
+                self._driver.alerts = {"on_failure": each.on_failure, "on_blocked": each.on_blocked}
         self._driver.register(_flatten(workflows))
 
     def mock(self, step: str, *outcomes: Any, phase: Phase = "step", optional: bool = False) -> StepMock:

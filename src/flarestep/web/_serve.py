@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import socket
+from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
@@ -12,8 +13,10 @@ from flarestep.client._async_client import AsyncClient
 from flarestep.core.define._registry import Registry
 from flarestep.core.values._errors import InvalidInputError, show
 from flarestep.runtime._runtime import Runtime
+from flarestep.runtime.metrics._endpoint import MetricsEndpoint
 from flarestep.runtime.process._threads import run_process
 from flarestep.web._app import check_token, create_app
+from flarestep.web._headers import ImpatientProtocol
 
 _GRACE_SECONDS = 25  # a little more than the longest that a status request is held
 
@@ -26,12 +29,14 @@ def serve(
     host: str = "127.0.0.1",
     port: int = 8000,
     work: bool = False,
+    metrics: int | str | None = None,
     **runtime_options: Any,
 ) -> None:
     """Serve the dispatch routes and the inspector until SIGTERM or Ctrl-C.
 
     With `work`, it also executes the registry's runs, and lets the steps under way end before it returns.
-    `runtime_options` go to `Runtime`; without `work`, only `namespace` applies.
+    `runtime_options` go to `Runtime`; without `work`, only `namespace` applies. `metrics` is a port, or
+    `host:port`, on which it answers Prometheus.
     """
     check_token(token)
     if type(port) is not int or not 0 <= port <= 65535:
@@ -44,14 +49,18 @@ def serve(
         raise InvalidInputError(f"The option {unused[0]} is a worker's. Leave it out, or pass work=True.")
 
     async def main() -> None:
-        runtime = Runtime(registry, url, **runtime_options) if work and registry is not None else None
+        runtime = None
+        if work and registry is not None:
+            runtime = Runtime(registry, url, metrics=metrics, **runtime_options)
         client = runtime.client if runtime else AsyncClient(url, **runtime_options)
         async with runtime or client:
             app = create_app(client, token=token, registry=registry)
-            config = uvicorn.Config(
-                app, host.strip(), port, lifespan="off", access_log=False, timeout_graceful_shutdown=_GRACE_SECONDS
-            )
-            await _Server(config, runtime).serve()
+            settings: dict[str, Any] = {"lifespan": "off", "access_log": False, "http": ImpatientProtocol}
+            config = uvicorn.Config(app, host.strip(), port, timeout_graceful_shutdown=_GRACE_SECONDS, **settings)
+            with ExitStack() as beside:
+                if metrics is not None and runtime is None:
+                    beside.enter_context(MetricsEndpoint(metrics, registry.names if registry else []).listening(client))
+                await _Server(config, runtime).serve()
 
     run_process(main())
 

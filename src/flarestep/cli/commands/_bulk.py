@@ -17,7 +17,7 @@ from flarestep.cli._inputs import Entry, open_text, read_entries
 from flarestep.cli._terminal import Terminal, count_of
 from flarestep.client._async_client import AsyncClient, CommonOptions, Target
 from flarestep.client._batches import split_batches
-from flarestep.core.define._workflow import name_of, write_payload
+from flarestep.core.define._workflow import name_of, retention_of, write_payload
 from flarestep.core.model._envelope import Envelope, make_envelope
 from flarestep.core.values._durations import wall_clock
 from flarestep.core.values._errors import InvalidInputError, WorkflowError, show
@@ -88,7 +88,9 @@ class Bulk:
         return str(own)
 
     def _envelope(self, key: str, payload: str) -> Envelope:
-        return make_envelope(name_of(self._target), payload, wall_clock(), idempotency_key=key, **self._options)
+        envelope = make_envelope(name_of(self._target), payload, wall_clock(), idempotency_key=key, **self._options)
+        envelope.retention = retention_of(self._target)
+        return envelope
 
     async def _send(self, url: str, checked: IO[str]) -> None:
         async with AsyncClient(url) as client:

@@ -79,6 +79,7 @@ def worker(
     retention: options.Retention = None,
     dead_letter_retention: options.DeadLetterRetention = None,
     blobs: options.Blobs = None,
+    metrics: options.Metrics = None,
     verbose: options.Verbose = False,
     app: options.App = None,
     url: options.Url = None,
@@ -91,7 +92,7 @@ def worker(
 
     async def work() -> None:
         loop = asyncio.get_running_loop()
-        async with Runtime(registry, store, **settings) as runtime:
+        async with Runtime(registry, store, metrics=metrics, **settings) as runtime:
 
             def drain() -> None:
                 terminal.note("Finishing the steps under way. Press Ctrl-C again to abandon them.")
@@ -145,6 +146,7 @@ def serve(
     retention: options.Retention = None,
     dead_letter_retention: options.DeadLetterRetention = None,
     blobs: options.Blobs = None,
+    metrics: options.Metrics = None,
     verbose: options.Verbose = False,
     app: options.App = None,
     url: options.Url = None,
@@ -170,4 +172,4 @@ def serve(
     if not given:
         terminal.line("Token: ", (token, "bold"), "\nIt is shown only now. Set FLARESTEP_TOKEN to keep one.")
     with terminal.showing_logs("debug" if verbose else "info"):
-        web.serve(store, token=token, registry=registry, host=host, port=port, work=work, **settings)
+        web.serve(store, token=token, registry=registry, host=host, port=port, work=work, metrics=metrics, **settings)

@@ -8,6 +8,7 @@ from flarestep.cloudflare.coordinator._keeper import Keeper
 from flarestep.cloudflare.coordinator._runs import Runs
 from flarestep.core.define._continuing import continues
 from flarestep.core.sharing import _stream  # noqa: F401  # makes its requests known
+from flarestep.core.values._retention import OwnRetention
 
 
 class Coordinator(platform.DurableBase):  # type: ignore[misc]
@@ -32,11 +33,14 @@ class Coordinator(platform.DurableBase):  # type: ignore[misc]
     def _runs(self) -> Runs:
         namespaces = (getattr(self.env, each.coordinator_binding, None) for each in self._runner_classes())
         coordinator = next((DurableCoordinator(each) for each in namespaces if each is not None), None)
-        return Runs(self._bindings_for, coordinator, self._continues)
+        return Runs(self._bindings_for, coordinator, self._continues, self._retention_of)
 
     def _continues(self, workflow: str) -> bool:
         registries = (each.registry for each in self._runner_classes())
         return any(continues(registry[workflow]) for registry in registries if workflow in registry)
+
+    def _retention_of(self, workflow: str) -> OwnRetention | None:
+        return next(filter(None, (each.registry.retentions.get(workflow) for each in self._runner_classes())), None)
 
     def _runner_classes(self) -> list[Any]:
         # Cloudflare does not say which module is the main one, and the user's classes may be defined in another.

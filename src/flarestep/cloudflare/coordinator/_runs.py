@@ -13,6 +13,7 @@ from flarestep.core.ports import Event
 from flarestep.core.sharing._draft import Fate
 from flarestep.core.sharing._port import Coordinator
 from flarestep.core.values._errors import NotFoundError, SendError, WorkflowError
+from flarestep.core.values._retention import OwnRetention
 
 T = TypeVar("T")
 
@@ -23,9 +24,11 @@ class Runs:
         bindings_for: Callable[[str], Sequence[Any]],
         coordinator: Coordinator | None,
         continues: Callable[[str], bool],
+        retention_of: Callable[[str], OwnRetention | None],
     ) -> None:
         """`bindings_for` gives the Worker's Workflow bindings, beginning with the one that a workflow is sent to."""
         self._bindings_for, self._coordinator, self._continues = bindings_for, coordinator, continues
+        self._retention_of = retention_of
         self.own_key = ""
         """That of the object's cell, once a request has told it."""
 
@@ -83,5 +86,6 @@ class Runs:
         await self._wherever_it_is(run, lambda adapter: adapter.send_event(run, event_type, event))
 
     async def start(self, envelope: Envelope) -> None:
+        envelope.retention = self._retention_of(envelope.name)
         if isinstance(result := (await self._adapters(envelope.name)[0].create([envelope]))[0], WorkflowError):
             raise result

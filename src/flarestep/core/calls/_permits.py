@@ -65,7 +65,10 @@ class Permit:
             above = tuple(run.instance_id for run in (*self._above, *[envelope.address] * (self._step != WHOLE_RUN)))
             holder = (envelope.address, self._step, self._nonce)
             request = Acquire(*holder, *budget, self._hold_millis, *order, above, is_undo)
-            if pause := await coordinator.ask(limit.cell, request, by=replay.journal.engine):
+            pause = await coordinator.ask(limit.cell, request, by=replay.journal.engine)
+            if (interceptor := replay.services.interceptor) is not None:
+                interceptor.on_limit(limit.name, f"{envelope.id} {self._step}", max(pause, 0))
+            if pause:
                 if pause == HELD_ABOVE:
                     raise OwnPermitError(
                         f'The {replay} needs a permit of the limit "{limit.name}", of which it or a run that awaits it '

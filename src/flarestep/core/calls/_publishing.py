@@ -30,7 +30,9 @@ def _write_item(envelope: Envelope, value: Any, step: CurrentStep | None = None)
 
 def _outlet_of(replay: Replay) -> Outlet:
     if replay.outlet is None:
-        replay.outlet = Outlet(replay.envelope, replay.services, replay.journal.engine, replay.tasks)
+        replay.outlet = Outlet(
+            replay.envelope, replay.services, replay.journal.engine, replay.tasks, replay.workflow.retention
+        )
     return replay.outlet
 
 

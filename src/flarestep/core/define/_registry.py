@@ -35,6 +35,7 @@ class Registry:
             if self._workflows.setdefault(each.name, each) is not each:
                 raise InvalidInputError(f'Two workflows are named "{each.name}". Rename one.')
             each.check()
+        self.retentions = {each.name: each.retention for each in self if each.retention is not None}
 
     @property
     def names(self) -> list[str]:

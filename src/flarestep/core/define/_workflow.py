@@ -12,9 +12,10 @@ from flarestep.core.model._status import RunStatus
 from flarestep.core.sharing._debounce import Debounce
 from flarestep.core.sharing._limit import Limit, check_limit
 from flarestep.core.values._codec import PLAIN, Codec, UnfitValueError, codec_for, encode_input
-from flarestep.core.values._durations import Duration, to_millis
+from flarestep.core.values._durations import HOUR, Duration, to_millis
 from flarestep.core.values._errors import InvalidInputError, show
 from flarestep.core.values._names import check_text, check_workflow_name
+from flarestep.core.values._retention import OwnRetention, read_retention
 from flarestep.core.values._retry import Retry, check_retry
 from flarestep.core.values._signatures import annotation_codec, workflow_parameters
 
@@ -62,6 +63,8 @@ class Workflow(Generic[P, R]):
         cron: Cron | Sequence[Cron] = (),
         limit: Limit | Callable[[Any], Limit] | None = None,
         debounce: Debounce | None = None,
+        retention: Duration | None = None,
+        dead_letter_retention: Duration | None = None,
     ) -> None:
         self.name = check_workflow_name(name)
         self.fn = fn
@@ -73,6 +76,12 @@ class Workflow(Generic[P, R]):
         if not isinstance(debounce, Debounce | None):
             raise InvalidInputError(f'The debounce of "{name}" is {show(debounce)}. Pass one such as Debounce("10s").')
         self.debounce = debounce
+        self.retention = read_retention(retention, dead_letter_retention)
+        if debounce is not None and self.retention is not None and self.retention.shortest < HOUR:
+            raise InvalidInputError(
+                f'The runs of "{name}" take their result from the last of a burst, which has to be there when they '
+                "look. Give it a retention of 1 hour or more."
+            )
         self.__doc__ = fn.__doc__
         parameters = workflow_parameters(fn)
         if parameters and any(one.kind is one.VAR_POSITIONAL for one in parameters[:2]):
@@ -169,6 +178,10 @@ def write_payload(target: Workflow[Any, Any] | str, payload: Any) -> str:
     if isinstance(target, Workflow):
         return target.write_payload(payload)
     return encode_input(payload, f'payload of "{target}"')
+
+
+def retention_of(target: Workflow[Any, Any] | str) -> OwnRetention | None:
+    return target.retention if isinstance(target, Workflow) else None
 
 
 def result_codec_of(target: Workflow[Any, Any] | str, returns: Any = None) -> Codec:

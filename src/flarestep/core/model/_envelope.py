@@ -32,6 +32,7 @@ from flarestep.core.values._json import (
 )
 from flarestep.core.values._names import check_id, check_text, id_for_key, to_instance_id, to_run_id
 from flarestep.core.values._order import check_group, check_priority
+from flarestep.core.values._retention import OwnRetention
 from flarestep.core.values._tags import Tags, check_tags
 from flarestep.core.values.exact._notes import without_notes
 
@@ -72,6 +73,8 @@ class Envelope:
     origin: str | None = None
     """On Cloudflare, the id of the run that this instance is a generation of, if the coordinator started it."""
     tags: dict[str, str] = field(default_factory=dict)
+    retention: OwnRetention | None = field(default=None, compare=False)
+    """Its workflow's, for a backend that has to know when the run is created. It is neither sent nor stored."""
 
     @property
     def address(self) -> RunAddress:

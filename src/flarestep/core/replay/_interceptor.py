@@ -1,4 +1,4 @@
-"""The one way to watch or wrap what a run does. Tracing, the sandbox and `workflow.run` each supply an interceptor."""
+"""The one way to watch or wrap what a run does. Tracing, metrics, the sandbox and `workflow.run` each supply one."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from flarestep.core.define._workflow import Workflow
 from flarestep.core.model._envelope import Envelope
 from flarestep.core.model._failure import Failure
 from flarestep.core.model._keys import StepKey
+from flarestep.core.model._status import State
 from flarestep.core.replay._current import CurrentStep
 
 T = TypeVar("T")
@@ -86,6 +87,12 @@ class Interceptor:
         """Around each real call of a user's function. It may put another function in its place."""
         return proceed(invocation)
 
+    def on_limit(self, limit: str, waiter: str, pause_millis: int) -> None:
+        """Is told of each request for a permit, and how long its sender has to wait. That is 0 if it got one."""
+
+    def on_end(self, envelope: Envelope, state: State, now: int) -> None:
+        """Is told once that a run has ended, by the self-hosted worker that ended it."""
+
 
 def wrapping(wrapper: Coroutine[Any, Any, T], pending: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
     """For `around_call`. A wrapper whose task is cancelled before it starts would leave `pending` never awaited."""
@@ -114,6 +121,14 @@ class _Chain(Interceptor):
         self, step: CurrentStep, invocation: Invocation, proceed: Callable[[Invocation], Awaitable[Any]]
     ) -> Awaitable[Any]:
         return self._outer.around_attempt(step, invocation, partial(self._inner.around_attempt, step, proceed=proceed))
+
+    def on_limit(self, limit: str, waiter: str, pause_millis: int) -> None:
+        self._outer.on_limit(limit, waiter, pause_millis)
+        self._inner.on_limit(limit, waiter, pause_millis)
+
+    def on_end(self, envelope: Envelope, state: State, now: int) -> None:
+        self._outer.on_end(envelope, state, now)
+        self._inner.on_end(envelope, state, now)
 
 
 def chain(outer: Interceptor, inner: Interceptor | None) -> Interceptor:

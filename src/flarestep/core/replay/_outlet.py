@@ -12,14 +12,19 @@ from flarestep.core.replay._logging import LOGGER
 from flarestep.core.replay._services import Services
 from flarestep.core.replay.tasks._tasks import Tasks
 from flarestep.core.sharing._stream import MAX_BYTES, Append, stream_key
+from flarestep.core.values._durations import DAY
+from flarestep.core.values._retention import OwnRetention
 
 _BATCH_ITEMS, _BATCH_CHARACTERS = 1000, 128 * 1024
 
 
 class Outlet:
-    def __init__(self, envelope: Envelope, services: Services, engine: Engine, tasks: Tasks) -> None:
+    def __init__(
+        self, envelope: Envelope, services: Services, engine: Engine, tasks: Tasks, retention: OwnRetention | None
+    ) -> None:
         self._envelope, self._coordinator, self._engine, self._tasks = envelope, services.coordinator, engine, tasks
         self._expires = not services.wakes_runs  # such a backend tells nobody what has become of a run
+        self._look_millis = DAY if retention is None else min(retention.shortest_on_cloudflare // 3, DAY)
         self._waiting: deque[tuple[str | None, str, asyncio.Future[None] | None]] = deque()
         self._size = 0
         self._warnings: set[str] = set()
@@ -56,7 +61,7 @@ class Outlet:
         if self._coordinator is None:
             return self._warn("this Worker has no coordinator. Run `flarestep check` to see how to add one")
         run = self._envelope.address
-        request = Append(run, self._envelope.salt, os.urandom(8).hex(), items, self._expires)
+        request = Append(run, self._envelope.salt, os.urandom(8).hex(), items, self._expires, self._look_millis)
         try:
             await self._coordinator.ask(stream_key(run), request, by=self._engine)
         except Exception as error:  # an outage is waited out, so this is a refusal, which must not fail the run

@@ -34,17 +34,18 @@ class Append(Request[None], kind="stream.append"):
     """Each one's mark and JSON. Of those that share a mark, only the first is kept."""
     expires: bool = False
     """For a backend that does not say when a run is deleted."""
+    look_millis: int = DAY
 
     def decide(self, cell: Cell) -> None:
         state = cell.state
         if not state:
             state.update(last=0, blocks=[], batches=[], lives=[], restarts=0)
             if self.expires:
-                Expire(self.run).put_off(cell)
+                Expire(self.run, self.look_millis).put_off(cell)
             else:
                 cell.belong_to(self.run)
         elif "has_ended" in state:
-            Expire(self.run).put_off(cell)
+            Expire(self.run, self.look_millis).put_off(cell)
         if self.batch_id in state["batches"]:
             return
         state["batches"] = [*state["batches"], self.batch_id][-_RECENT_BATCHES:]
@@ -79,9 +80,10 @@ def _add(cell: Cell, text: str) -> None:
 
 
 class Expire(Request[None], kind="stream.expire"):
-    """Clears the stream one to two days after its run has ended, before Cloudflare frees the id on the third."""
+    """Clears the stream one to two looks after its run has ended, before Cloudflare frees the id at the third."""
 
     run: RunAddress
+    look_millis: int = DAY
 
     def decide(self, cell: Cell) -> None:
         if cell.fate_of(self.run) is Fate.LIVE:
@@ -90,12 +92,12 @@ class Expire(Request[None], kind="stream.expire"):
             cell.clear()
         else:
             cell.state["has_ended"] = True
-            cell.set_alarm(cell.now + DAY, self)
+            cell.set_alarm(cell.now + self.look_millis, self)
 
     def put_off(self, cell: Cell) -> None:
         cell.state.pop("has_ended", None)
         cell.cancel_alarm()
-        cell.watch(self.run, self, every=DAY)
+        cell.watch(self.run, self, every=self.look_millis)
 
 
 class CountRestart(Request[None], kind="stream.restart"):

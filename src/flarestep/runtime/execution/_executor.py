@@ -311,6 +311,12 @@ class Executor:
 
     async def _finish(self, state: State, output: str | None, error: Failure | None) -> Signal:
         self.life.enter(Phase.CLOSING)
-        failure, retention = error and dumps(error.to_dict()), self._place.retention.of(state)
+        registry, retention = self._deployment.registry, self._place.retention
+        if registry.retentions and (own := registry.retentions.get(self._envelope().name)) is not None:
+            retention = retention.under(own)
+        failure, kept = error and dumps(error.to_dict()), retention.of(state)
         held, cause = await self._held_events(), error and cause_of_failure(error)
-        return await persist(self._store.finish, self.life.lease, state, output, failure, retention, held, cause)
+        signal = await persist(self._store.finish, self.life.lease, state, output, failure, kept, held, cause)
+        if (interceptor := self._deployment.services.interceptor) is not None and signal is Signal.GO:
+            interceptor.on_end(self._envelope(), state, self._store.now())
+        return signal

@@ -74,6 +74,7 @@ class Driver:
         self.workflows: dict[str, Workflow[Any, Any]] = {}
         self.dead_ends = DeadEnds(self.store, self.client.adapter, self.watcher, self.workflows.keys())
         self.scheduled: dict[str, Workflow[Any, Any]] = {}
+        self.alerts: dict[str, Workflow[Any, Any] | None] = {}
         self._registered: set[str] = set()
         self._fault: BaseException | None = None
         self._deploys = 0
@@ -87,7 +88,8 @@ class Driver:
             self.check_replays()
 
     def _deployment(self) -> Deployment:
-        self.registry = Registry(self.workflows.values())
+        alerts = {option: each and self.workflows.get(each.name, each) for option, each in self.alerts.items()}
+        self.registry = Registry(self.workflows.values(), **alerts)
         services = Services(
             self.client.adapter,
             self.env,

@@ -64,6 +64,7 @@ class FakeWorkflowBinding:
             setattr(self.env, name, FakeNamespace(lambda ctx: _Coordinator(ctx, self.env), self._clock))
         self._coordinator: FakeNamespace | None = getattr(self.env, name, None)
         self._instances: dict[str, FakeInstance] = {}
+        self._retentions: dict[str, dict[str, int | str]] = {}
         self._created_at: deque[int] = deque(maxlen=limits.CREATIONS_PER_SECOND)
         self.client = AsyncClient(_SkippingAdapter(self))
         """Dispatches through the binding. Awaiting a result moves the clock on to whatever the runs wait for."""
@@ -200,12 +201,17 @@ class FakeWorkflowBinding:
             parts = (each["id"], params, self._run, self._clock, self._max_steps, self._name)
             created.append(FakeInstance(*parts, queued=self._is_full))
             self._instances[each["id"]] = created[-1]
+            self._retentions[each["id"]] = each.get("retention") or {}
             self._created_at.append(self.now())
         return {"created": created, "errors": errors}
 
     def _exists(self, instance_id: str) -> bool:
-        instance = self._instances.get(instance_id)
-        return instance is not None and (instance.ended_at is None or self.now() < instance.ended_at + self._retention)
+        if (instance := self._instances.get(instance_id)) is None or instance.ended_at is None:
+            return instance is not None
+        has_succeeded = any(entry["type"] == "workflow_completed" for entry in reversed(instance.history))
+        own = self._retentions.get(instance_id, {}).get("successRetention" if has_succeeded else "errorRetention")
+        kept = self._retention if own is None else own if isinstance(own, int) else to_millis(own, "retention")
+        return self.now() < instance.ended_at + kept
 
     async def _run(self, event: Any, step: Any) -> Any:
         return await self._entrypoint(None, self.env).run(event, step)

@@ -1,0 +1,1 @@
+"""The Prometheus endpoint. It needs the `metrics` extra, and nothing loads it unless it is asked for."""
