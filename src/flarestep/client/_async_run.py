@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from flarestep.client._finding import make_window, read_steps
+from flarestep.client._joining import within
 from flarestep.client._locate import at_either_id
 from flarestep.client._reply import UnconfirmedError
 from flarestep.client._streams import StreamItem, control, follow
@@ -108,10 +109,16 @@ class AsyncRun(Generic[R]):
             for item in items:
                 yield item
 
-    async def send_event(self, type: str, payload: Any = None, *, id: str | None = None) -> None:
-        """Send an event, which waits for the run if it is early. A run takes an event with a given `id` once."""
+    async def send_event(
+        self, type: str, payload: Any = None, *, id: str | None = None, transaction: object = None
+    ) -> None:
+        """Send an event, which waits for the run if it is early. A run takes an event with a given `id` once.
+
+        With an open `transaction` on the store's database, the event is sent if that commits, and only then.
+        """
         event = make_event(encode_input(payload, f'"{check_event_type(type)}" event'), id)
-        await self._ask(lambda run: self._adapter.send_event(run, type, event))
+        adapter = await within(self._adapter, transaction)
+        await self._ask(lambda run: adapter.send_event(run, type, event))
 
     async def resolve(self, step: str, answer: Answer, *, attempt: int | None = None) -> None:
         """Tell a blocked step what became of it: `Done(result)`, `NotDone()` to have it run, or `Keep()`.

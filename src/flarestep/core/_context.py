@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, Literal, NoReturn, TypeAlias, TypeVar, TypeVarTuple, overload
 
 from flarestep.core.calls._children import BATCH_SIZE, call_child, child_envelope, dispatch_child, dispatch_children
-from flarestep.core.calls._effects import run_effect
+from flarestep.core.calls._effects import DEFAULT_CLAIM_TTL_MILLIS, run_effect
 from flarestep.core.calls._fanout import check_room, fan_out, in_order
 from flarestep.core.calls._generations import continue_as_new, should_continue_as_new, write_state
 from flarestep.core.calls._patches import is_patched
@@ -27,6 +27,7 @@ from flarestep.core.define._workflow import Workflow, name_of, result_codec_of
 from flarestep.core.model._answers import Done, NotDone
 from flarestep.core.model._envelope import Envelope
 from flarestep.core.model._keys import Role, StepKey, escape_name
+from flarestep.core.ports import Isolation
 from flarestep.core.replay._interceptor import CallView
 from flarestep.core.replay._logging import RunLogger
 from flarestep.core.replay._scope import Scope
@@ -58,6 +59,10 @@ Answer: TypeAlias = Done[T] | NotDone
 
 _ISO_DATE = re.compile(r"\s*\d{4}-\d\d-\d\d")
 _DISPATCH_OPTIONS = ("id", "idempotency_key", "delay", "at", "priority", "group", "metadata", "tags")
+_NO_DATABASE = (
+    "ctx.transaction needs a store in Postgres or in a SQLite file. On Cloudflare, Redis and memory:// nothing can "
+    "commit together with a step's record, so use ctx.step with side_effect=True and recover=."
+)
 
 
 class Context:
@@ -150,9 +155,8 @@ class Context:
                 spec.limit = check_limit(limit)
             if side_effect:
                 check_callable(recover, "recover")
-                pending = scope.operate(
-                    run_effect, spec, recover, to_millis(60 if claim_ttl is None else claim_ttl, "claim_ttl")
-                )
+                millis = DEFAULT_CLAIM_TTL_MILLIS if claim_ttl is None else to_millis(claim_ttl, "claim_ttl")
+                pending = scope.operate(run_effect, spec, recover, millis)
             elif recover is not None or claim_ttl is not None:
                 raise InvalidInputError("recover= and claim_ttl= apply to a side effect. Add side_effect=True.")
             else:
@@ -162,6 +166,59 @@ class Context:
         if scope.replay.services.interceptor is None:
             return pending
         return self._show("step", key, pending, fn=fn, args=args, side_effect=side_effect, recover=recover, undo=undo)
+
+    @overload
+    def transaction(
+        self,
+        name: str,
+        fn: Callable[[Any, *Args], Awaitable[T]],
+        *args: *Args,
+        isolation: Isolation = "serializable",
+        retry: Retry | None = None,
+        timeout: Duration | None = None,
+        returns: Any = None,
+        undo: Callable[[Any, T, *Args], object] | None = None,
+    ) -> Call[T]: ...
+    @overload
+    def transaction(
+        self,
+        name: str,
+        fn: Callable[[Any, *Args], T],
+        *args: *Args,
+        isolation: Isolation = "serializable",
+        retry: Retry | None = None,
+        timeout: Duration | None = None,
+        returns: Any = None,
+        undo: Callable[[Any, T, *Args], object] | None = None,
+    ) -> Call[T]: ...
+    def transaction(  # type: ignore[misc]
+        self,
+        name: str,
+        fn: Callable[..., Any],
+        *args: Any,
+        isolation: Isolation = "serializable",
+        retry: Retry | None = None,
+        timeout: Duration | None = None,
+        returns: Any = None,
+        undo: Callable[..., Any] | None = None,
+    ) -> Call[Any]:
+        """Call `fn(connection, *args)` in a transaction on the store's database, Postgres or SQLite.
+
+        Its writes commit together with its stored result, so they happen once. So do those of
+        `undo(connection, result, *args)`.
+        """
+        scope = self._scope
+        key = scope.identify("step", name)
+        try:
+            spec = step_spec(scope, key, fn, args, retry, timeout, returns, True, undo, rolls_back=True)
+            if not scope.replay.services.has_database:
+                raise InvalidInputError(_NO_DATABASE)
+            from flarestep.core.calls._transactions import read_isolation, run_transaction  # a Worker never needs it
+
+            pending = scope.operate(run_transaction, spec, read_isolation(isolation))
+        except InvalidInputError as error:
+            raise self._misuse(key, error) from None
+        return self._show("transaction", key, pending, fn=fn, args=args, undo=undo)
 
     def _show(self, method: str, key: StepKey, pending: Call[T], /, **arguments: Any) -> Call[T]:
         interceptor = self._scope.replay.services.interceptor

@@ -7,7 +7,7 @@ from asyncio import Future
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from flarestep.core.model._envelope import Envelope, RunAddress
 from flarestep.core.model._failure import Failure
@@ -49,6 +49,18 @@ class UndoFailed(Exception):
         self.failure = failure
 
 
+Isolation: TypeAlias = Literal["serializable", "repeatable read", "read committed"]
+
+
+@dataclass(slots=True)
+class TransactionCall:
+    isolation: Isolation
+    is_async: bool
+    run: Callable[[Callable[[Any], Awaitable[str]]], Awaitable[str]] | None = None
+    """The engine sets it before each attempt. It calls a function with a connection, again after each conflict, and
+    commits the writes together with the record that the function returns. It gives the record that was stored."""
+
+
 @dataclass(slots=True)
 class UndoCall:
     attempt: Callable[[str | None, int], Coroutine[Any, Any, None]]
@@ -59,6 +71,7 @@ class UndoCall:
     timeout_millis: int
     is_moot: Callable[[], Awaitable[bool]] | None = None
     """Asks outside the run whether `attempt` would change nothing. For an engine on which an undo bars a retry."""
+    transaction: TransactionCall | None = None
 
 
 @dataclass(slots=True)
@@ -79,6 +92,8 @@ class StepCall:
     may_wait: bool = False
     """Whether `attempt` may raise `Postponed`, which that of a claimed step never does."""
     before_claim: Admission | None = None
+    transaction: TransactionCall | None = None
+    """Only where `Services.has_database`. Its outcome is stored as that of a claimed step."""
 
 
 class Entry(NamedTuple):
@@ -215,6 +230,12 @@ class Pager(Protocol):
 class Starter(Protocol):
     async def send_or_start(self, envelope: Envelope, event_type: str, event: Event) -> bool:
         """Give the event to the envelope's run, starting that or its next generation if need be. True if it did."""
+
+
+@runtime_checkable
+class Joiner(Protocol):
+    async def within(self, transaction: object) -> Adapter:
+        """An adapter whose runs and events are part of an application's open transaction. It needs no closing."""
 
 
 class BlobStore(Protocol):

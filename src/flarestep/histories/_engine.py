@@ -90,6 +90,8 @@ class HistoryEngine:
     async def _attempt(self, call: StepCall, record: asyncio.Future[str]) -> None:
         """flarestep's own notes are made as usual. The check's interceptor stops any other short of its body."""
         try:
+            if call.transaction is not None:
+                raise NotKnown
             record.set_result(await call.attempt(1))
         except (NotKnown, TryAgain):
             if self._steps_ahead > 0 or StepKey.parse(call.name).has(Role.EARLY):  # recorded calls lie beyond that one

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import re
 import uuid
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from dataclasses import replace
 from datetime import datetime
 from typing import cast
 
+from flarestep.client._joining import NO_SHARED_DATABASE
 from flarestep.core.model._answers import LOOK_AGAIN
 from flarestep.core.model._envelope import Envelope, RunAddress
 from flarestep.core.model._failure import Failure
@@ -33,10 +35,12 @@ from flarestep.core.model.finding._overview import CountRow, Counts, Overview
 from flarestep.core.ports import Action, Event, make_event
 from flarestep.core.replay._current import CURRENT, CurrentStep
 from flarestep.core.values._durations import from_epoch_millis
-from flarestep.core.values._errors import WorkflowError, conflict
+from flarestep.core.values._errors import WorkflowError, conflict, unsupported
 from flarestep.core.values._json import loads
 from flarestep.runtime._coordinator import StoreCoordinator
+from flarestep.runtime._database import Producer, database_of
 from flarestep.runtime._formats import fresh_salt, new_run, read_delivery, read_envelope, retry_note, write_event
+from flarestep.runtime._libraries import reach
 from flarestep.runtime._open import OpenStore, open_store
 from flarestep.runtime._store import Progress, RunRow, StepRow, StoreUnavailableError, Verdict
 from flarestep.runtime._topics import Topics
@@ -50,6 +54,7 @@ _OVERDUE_MILLIS = 1000  # a run that has been due for less is just on its way to
 class StoreAdapter:
     def __init__(self, opened: OpenStore) -> None:
         self._store = opened.store
+        self._producer: Producer = opened.store
         self._release: Callable[[], None] | None = opened.release
         self._topics = Topics(opened.store)
         self.coordinator = StoreCoordinator(opened.store, self._topics)
@@ -67,13 +72,20 @@ class StoreAdapter:
         if release is not None:
             release()
 
+    async def within(self, transaction: object) -> StoreAdapter:
+        if (database := database_of(self._store)) is None:
+            raise unsupported(NO_SHARED_DATABASE)
+        joined = copy.copy(self)
+        joined._producer = database.join(await reach(transaction))
+        return joined
+
     async def create(self, envelopes: Sequence[Envelope]) -> list[bool | WorkflowError]:
         results: list[bool | WorkflowError] = []
         starter_id = step.envelope.id if isinstance(step := CURRENT.get(), CurrentStep) else None
         try:
             for first in range(0, len(envelopes), _RUNS_PER_TRANSITION):
                 batch = envelopes[first : first + _RUNS_PER_TRANSITION]
-                results += await self._store.create([new_run(each, fresh_salt(), starter_id) for each in batch])
+                results += await self._producer.create([new_run(each, fresh_salt(), starter_id) for each in batch])
         except StoreUnavailableError as error:
             results += [error] * (len(envelopes) - len(results))
         return results
@@ -117,12 +129,12 @@ class StoreAdapter:
         )
 
     async def send_event(self, run: RunAddress, event_type: str, event: Event) -> None:
-        verdict = await self._store.post_event(run.instance_id, event_type, event.id, write_event(event, self.now()))
-        _enforce(verdict, run, "take an event")
+        data = write_event(event, self.now())
+        _enforce(await self._producer.post_event(run.instance_id, event_type, event.id, data), run, "take an event")
 
     async def send_or_start(self, envelope: Envelope, event_type: str, event: Event) -> bool:
         run = new_run(envelope, fresh_salt())
-        return await self._store.send_or_start(run, event_type, event.id, write_event(event, self.now()))
+        return await self._producer.send_or_start(run, event_type, event.id, write_event(event, self.now()))
 
     async def control(self, run: RunAddress, action: Action) -> None:
         store, run_id = self._store, run.instance_id

@@ -19,6 +19,7 @@ from flarestep.runtime._formats import read_claim, read_delivery, read_journal, 
 from flarestep.runtime._store import Progress, Reply, Signal, StepRow, Store, StoreUnavailableError
 from flarestep.runtime.execution._leases import persist
 from flarestep.runtime.execution._lifecycle import Lifecycle
+from flarestep.runtime.execution._transacting import Transacting
 
 
 class _Timer(NamedTuple):
@@ -139,6 +140,8 @@ class StoreEngine:
                 return self._follow_write(self._store.record(self._life.lease, row), call, row, record)
         # After a crash every attempt is written down first, so that a step which kills its worker can be named.
         is_noted = claimed or undoable or self._life.recoveries > 0
+        if call.transaction is not None and key.startswith("undo:"):  # which bars a retry before the undo can commit
+            is_noted = True
         if is_noted:
             data = write_claim(call.fingerprint) if claimed else last.data
             begun = StepRow(key, position, Progress.RUNNING, attempts, started_at, None, None, claimed, undoable, data)
@@ -155,7 +158,11 @@ class StoreEngine:
             if call.before_claim is not None:
                 await call.before_claim.release()
             return None
-        self.working[asyncio.current_task()] = call
+        self.working[task := asyncio.current_task()] = call
+        transacting = None
+        if call.transaction is not None:
+            begun = StepRow(key, position, Progress.RUNNING, attempts, started_at, undoable=undoable)
+            transacting = Transacting(self._store, self._life, call, begun, partial(self.working.__setitem__, task))
         try:
             text = await call.attempt(attempts)
             row = StepRow(key, position, Progress.DONE, attempts, started_at, self.now(), None, claimed, undoable, text)
@@ -164,7 +171,10 @@ class StoreEngine:
         except TryAgain as again:
             wake_at, text = self.now() + again.delay_millis, write_failure(again.failure, self.now())
             row = StepRow(key, position, Progress.WAITING, attempts, started_at, None, wake_at, claimed, undoable, text)
-        self._follow_write(self._store.record(self._life.lease, row), call, row, record)
+        if transacting is None:
+            return self._follow_write(self._store.record(self._life.lease, row), call, row, record)
+        row, write = transacting.conclude(row)
+        self._follow_write(write, call, row, record)
 
     def _postpone(self, last: StepRow, later: Postponed) -> StepRow:
         """The row as it was before the attempt. Its failure keeps the count of those that have a bound."""

@@ -40,6 +40,7 @@ async def undo_all(engine: StoreEngine) -> Failure | None:
         if undo.is_moot is not None and f"undo:{name}" not in engine.rows and await undo.is_moot():
             continue  # with no record, since the store refuses to retry a run that has one
         call = StepCall(name, partial(_attempt, engine, undo, _record_of(row)), undo.max_attempts, undo.timeout_millis)
+        call.transaction = undo.transaction
         if kind_of(text := await asyncio.shield(engine.do(call, "undo"))) == "failure":
             if (failure := read_record(text).failure).type == _MISSING:
                 unknown.append(name)

@@ -208,16 +208,16 @@ class Journal:
         if self._times_again:
             key = self.stored(key)
             call.name = key.text
-        elif not (self.entries or call.claimed or call.undo or key.id in self._made):  # the commonest case by far
-            made = self._made[key.id] = self.engine.do(call)
+        elif not (self.entries or call.claimed or call.undo or call.transaction or key.id in self._made):
+            made = self._made[key.id] = self.engine.do(call)  # the commonest case by far
             return made
         return self._do(key, call)
 
     def _do(self, key: StepKey, call: StepCall) -> asyncio.Future[str]:
         if (made := self._made.get(key.id)) is not None:
             return made
-        if call.claimed or call.undo is not None:
-            self._guarded[key.id] = (call.claimed, call.undo is not None)
+        if (is_effect := call.claimed or call.transaction is not None) or call.undo is not None:
+            self._guarded[key.id] = (is_effect, call.undo is not None)
             if call.undo is not None and key.id in self.entries:
                 call.undo = self._vetted(key, call.undo)
         return self._note_made(key, self.engine.do(call))

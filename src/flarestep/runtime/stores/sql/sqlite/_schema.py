@@ -163,11 +163,16 @@ def prepare(connection: sqlite3.Connection, path: str) -> None:
         connection.execute("PRAGMA page_size = 2048")
         connection.execute("PRAGMA journal_mode = WAL")
         connection.execute("BEGIN IMMEDIATE")
-        if not _has_tables(connection):
-            _execute_all(connection, _TABLES + _ADDED_IN_2)
+        create_tables_if_missing(connection)
         connection.execute("COMMIT")
     check_format(connection, path, will_write=False)
     connection.execute("PRAGMA journal_mode = WAL")  # a copy made by a backup tool may have lost it
+
+
+def create_tables_if_missing(connection: sqlite3.Connection) -> None:
+    """Within a transaction that has the write lock."""
+    if not _has_tables(connection):
+        _execute_all(connection, _TABLES + _ADDED_IN_2)
 
 
 def check_format(connection: sqlite3.Connection, path: str, *, will_write: bool) -> int:
