@@ -1,5 +1,6 @@
 """A pytest plugin that decides which tests share a process, which start first, and which `--quick` leaves out."""
 
+import gc
 import os
 from collections import defaultdict
 
@@ -47,6 +48,13 @@ def pytest_collection_modifyitems(config, items):
         items[:] = filter(_is_quick, items)
     if hasattr(config, "workerinput"):
         items[:] = _in_groups(items)
+
+
+def pytest_collection_finish():
+    """What has been collected stays to the end, and walking it again and again would take a tenth of the time."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 def _in_groups(items):

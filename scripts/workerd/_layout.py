@@ -4,8 +4,7 @@ import json
 import shutil
 import tempfile
 import tomllib
-import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ _PYODIDE_FILES = ["pyodide.mjs", "pyodide.asm.mjs", "pyodide.asm.wasm", "python_
 _ALL_BYTECODE = "**/*.pyc"
 _MODULE_RULES = [
     {"type": kind, "globs": [f"**/*.{suffix}"], "fallthrough": True}
-    for suffix, kind in {"js": "ESModule", "mjs": "ESModule", "json": "Text", "zip": "Data"}.items()
+    for suffix, kind in {"js": "ESModule", "mjs": "ESModule", "json": "Text", "zip": "Data", "bin": "Data"}.items()
 ]
 
 
@@ -41,39 +40,30 @@ def lay_out(
         shutil.copyfile(node_modules() / "pyodide" / name, modules / "pyodide" / name)
     # As wrangler does, leave bytecode out unless the configuration lifts that default.
     bytecode = _ALL_BYTECODE not in settings.get("python_modules", {}).get("exclude", [_ALL_BYTECODE])
-    _pack_python(modules, main, sources, requirements, bytecode)
+    files = _python_files(main, sources, requirements, bytecode)
     if shortcuts:
-        _add_precompiled(modules, has_bytecode=bytecode)
+        shutil.copy((cache := precompiled()) / "python_stdlib.zip", modules / "pyodide")
+        files = _read(cache.rglob("*.pyc"), cache) | files
+    (modules / "workflows.js").write_bytes(files["python_modules/workers/workflows.js"])
+    # Not a zip file, which Pyodide would take a second to unpack.
+    (modules / "app.bin").write_bytes(b"".join(files.values()))
+    (modules / "app.json").write_text(json.dumps([(name, len(content)) for name, content in files.items()]))
     (modules / "index.mjs").write_text(_index_module(main, settings))
     (project / "wrangler.json").write_text(json.dumps(_javascript_settings(settings, variables)))
 
 
-def _pack_python(
-    modules: Path, main: Path, sources: Sequence[Path], requirements: Sequence[str], bytecode: bool
-) -> None:
-    with tempfile.TemporaryDirectory() as scratch, zipfile.ZipFile(modules / "app.zip", "w") as archive:
-
-        def add(file: Path, root: Path) -> None:
-            archive.writestr(file.relative_to(root).as_posix(), file.read_bytes())
-
-        vendored = Path(scratch, "python_modules")
-        vendor(vendored, requirements, bytecode=bytecode)
-        shutil.copyfile(vendored / "workers/workflows.js", modules / "workflows.js")
-        for file in main.parent.rglob("*.py"):
-            add(file, main.parent)
+def _python_files(main: Path, sources: Sequence[Path], requirements: Sequence[str], bytecode: bool) -> dict[str, bytes]:
+    files = _read(main.parent.rglob("*.py"), main.parent)
+    with tempfile.TemporaryDirectory() as scratch:
+        vendor(vendored := Path(scratch, "python_modules"), requirements, bytecode=bytecode)
         for source in [vendored, *sources]:
-            for file in source.rglob("*") if source.is_dir() else [source]:
-                if not file.is_dir() and (file.suffix != ".pyc" or source is vendored):
-                    add(file, source.parent)
+            inside = source.rglob("*") if source.is_dir() else [source]
+            files |= _read((file for file in inside if file.suffix != ".pyc" or source is vendored), source.parent)
+    return files
 
 
-def _add_precompiled(modules: Path, *, has_bytecode: bool) -> None:
-    cache = precompiled()
-    shutil.copy(cache / "python_stdlib.zip", modules / "pyodide")
-    if not has_bytecode:
-        with zipfile.ZipFile(modules / "app.zip", "a") as archive:
-            for file in cache.rglob("*.pyc"):
-                archive.write(file, file.relative_to(cache))
+def _read(files: Iterable[Path], root: Path) -> dict[str, bytes]:
+    return {file.relative_to(root).as_posix(): file.read_bytes() for file in files if not file.is_dir()}
 
 
 def _index_module(main: Path, settings: Mapping[str, Any]) -> str:

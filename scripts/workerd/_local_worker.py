@@ -21,6 +21,7 @@ from scripts.workerd._wrangler import run_wrangler, wrangler_command, wrangler_e
 
 _START_SECONDS = 120
 _POLL_SECONDS = 0.05
+_SHORTCUTS = {"X_LOCAL_OBSERVABILITY": "false", "MINIFLARE_WORKERD_V8_FLAGS": "--no-wasm-inlining"}
 _START_FAILURE = "The Workers runtime failed to start"
 _IMPORT_MARK = re.compile(r"^--- (\S+) \w+\n\[shim\] import (started|finished)$", re.MULTILINE)
 
@@ -31,8 +32,8 @@ class LocalWorker:
     `variables` join the Worker's `env`, `sources` (packages or files) its import path, and `requirements` its vendored
     wheels. The code is copied at construction. Leaving the `with` block deletes the state and the log.
 
-    `shortcuts` save a third of the CPU time: the standard library and the dependencies come as bytecode, and wrangler
-    collects no traces. Turn them off to measure a Worker.
+    `shortcuts` save much CPU time: the standard library and the dependencies come as bytecode, V8 optimises less, and
+    wrangler collects no traces. Turn them off to measure a Worker.
     """
 
     def __init__(
@@ -48,7 +49,7 @@ class LocalWorker:
         self._folder = Path(self._temporary.name)
         self._project = self._folder / "project"
         self._process: subprocess.Popen[bytes] | None = None
-        self._settings = {"X_LOCAL_OBSERVABILITY": "false"} if shortcuts else {}
+        self._settings = _SHORTCUTS if shortcuts else {}
         self._lay_out = partial(
             lay_out, variables=variables, sources=sources, requirements=requirements, shortcuts=shortcuts
         )

@@ -55,6 +55,7 @@ def wrangler_environment(scratch: Path) -> dict[str, str]:
         **os.environ,
         **_QUIET,
         "TMPDIR": str(scratch),
+        "NODE_COMPILE_CACHE": str(node_modules() / ".cache"),
         "WRANGLER_LOG_PATH": str(scratch / "logs"),
         "WRANGLER_REGISTRY_PATH": str(scratch / "registry"),
     }

@@ -2,7 +2,8 @@
 import { replaceDuringStartup } from "./startup.mjs";
 import * as cloudflareSocketsModule from "cloudflare:sockets";
 import * as cloudflareWorkersModule from "cloudflare:workers";
-import app from "./app.zip";
+import appContents from "./app.bin";
+import appSizes from "./app.json";
 import lockFile from "./pyodide/pyodide-lock.json";
 import createPyodideModule from "./pyodide/pyodide.asm.mjs";
 import interpreterBinary from "./pyodide/pyodide.asm.wasm";
@@ -27,9 +28,8 @@ export async function startInterpreter() {
     doAnImport: async (name) => (name === "python_modules/workers/workflows.js" ? sdkWorkflows : import(name)),
     patchWaitUntil() {},
   });
-  pyodide.unpackArchive(new Uint8Array(app), "zip", { extractDir: APP_FOLDER });
+  unpackApp(pyodide.FS);
   pyodide.runPython(`import sys; sys.path[:0] = ["${APP_FOLDER}", "${APP_FOLDER}/python_modules"]`);
-  compileExtensions(pyodide.FS, APP_FOLDER);
   return pyodide;
 }
 
@@ -60,10 +60,13 @@ async function loadFromBundle() {
   return pyodide;
 }
 
-function compileExtensions(files, folder) {
-  for (const name of files.readdir(folder).filter((name) => !name.startsWith("."))) {
-    const path = `${folder}/${name}`;
-    if (files.isDir(files.stat(path).mode)) compileExtensions(files, path);
-    else if (name.endsWith(".so")) new WebAssembly.Module(files.readFile(path));
+function unpackApp(files) {
+  let offset = 0;
+  for (const [name, size] of JSON.parse(appSizes)) {
+    const [path, content] = [`${APP_FOLDER}/${name}`, new Uint8Array(appContents, offset, size)];
+    offset += size;
+    files.mkdirTree(path.slice(0, path.lastIndexOf("/")));
+    files.writeFile(path, content);
+    if (name.endsWith(".so")) new WebAssembly.Module(content);
   }
 }

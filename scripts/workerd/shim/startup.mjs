@@ -35,13 +35,15 @@ replaceDuringStartup(crypto, "getRandomValues", (array) => {
 
 // Python may import an extension module during a request, so each binary is compiled once and found again by content.
 const compiled = new Map();
+const SAMPLED_BYTES = 65536;
 
 function fingerprint(source) {
   const bytes = ArrayBuffer.isView(source)
     ? new Uint8Array(source.buffer, source.byteOffset, source.byteLength)
     : new Uint8Array(source);
   let hash = 0x811c9dc5;
-  for (let index = 0; index < bytes.length; index++) hash = Math.imul(hash ^ bytes[index], 0x01000193);
+  const stride = Math.ceil(bytes.length / SAMPLED_BYTES);
+  for (let index = 0; index < bytes.length; index += stride) hash = Math.imul(hash ^ bytes[index], 0x01000193);
   return `${bytes.length}/${hash}`;
 }
 
