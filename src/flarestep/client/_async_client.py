@@ -9,6 +9,7 @@ from flarestep.client._async_run import AsyncRun
 from flarestep.client._finding import ListOptions as ListOptions
 from flarestep.client._finding import Target as Target
 from flarestep.client._finding import check_option_names, check_page_size, finder_of, lister_of, make_filter
+from flarestep.client._joining import within
 from flarestep.client._urls import open_adapter
 from flarestep.client.bulk._methods import AsyncBulkMethods
 from flarestep.core.define._workflow import Workflow, name_of, result_codec_of, retention_of, write_payload
@@ -37,7 +38,12 @@ class CommonOptions(TypedDict, total=False):
     metadata: dict[str, Any] | None
 
 
-class DispatchOptions(CommonOptions, total=False):
+class _Joinable(CommonOptions, total=False):
+    transaction: object
+    """An open transaction on the store's database. The call then takes effect if that commits, and only then."""
+
+
+class DispatchOptions(_Joinable, total=False):
     id: str | None
     idempotency_key: str | None
     tags: Tags | None
@@ -47,7 +53,7 @@ class SendOptions(DispatchOptions, total=False):
     event_id: str | None
 
 
-class BatchOptions(CommonOptions, total=False):
+class BatchOptions(_Joinable, total=False):
     id: Callable[[Any], str] | None
     idempotency_key: Callable[[Any], str] | None
     tags: Tags | Callable[[Any], Tags] | None
@@ -85,8 +91,9 @@ class AsyncClient(AsyncBulkMethods):
     ) -> AsyncRun[Any]:
         """Start a run. With an `id` or an `idempotency_key`, a second dispatch finds the first run and its payload."""
         check_option_names(options, DispatchOptions.__optional_keys__, "dispatch")
+        adapter = await self._adapter_within(options) if "transaction" in options else self.adapter
         envelope = self._envelope(workflow, payload, options)
-        (result,) = await self.adapter.create([envelope])
+        (result,) = await adapter.create([envelope])
         outcome = self._outcome(workflow, envelope, options, result)
         if isinstance(outcome, WorkflowError):
             raise outcome
@@ -108,6 +115,7 @@ class AsyncClient(AsyncBulkMethods):
         If some are refused the others still start, and the `SendError` lists both.
         """
         check_option_names(options, DispatchOptions.__optional_keys__, "dispatch")
+        adapter = await self._adapter_within(options)
         items: dict[int, tuple[Envelope, dict[str, Any]]] = {}
         failed: dict[int, WorkflowError] = {}
         makers = _makers(options)
@@ -119,7 +127,7 @@ class AsyncClient(AsyncBulkMethods):
                 items[position] = self._envelope(workflow, payload, own), own
             except InvalidInputError as error:
                 failed[position] = error
-        results = await self.adapter.create([envelope for envelope, _ in items.values()]) if items else []
+        results = await adapter.create([envelope for envelope, _ in items.values()]) if items else []
         started = []
         for (position, (envelope, own)), result in zip(items.items(), results, strict=True):
             if isinstance(outcome := self._outcome(workflow, envelope, own, result), WorkflowError):
@@ -151,10 +159,14 @@ class AsyncClient(AsyncBulkMethods):
                 "send_or_start has to know which run the event is for. Pass id= or idempotency_key=."
             )
         letter = make_event(encode_input(event, f'"{check_event_type(type)}" event'), options.pop("event_id", None))
+        adapter = await self._adapter_within(options)
         envelope = self._envelope(workflow, payload, options)
-        started = await starter_of(self.adapter).send_or_start(envelope, type, letter)
+        started = await starter_of(adapter).send_or_start(envelope, type, letter)
         run_id = options.get("id") or envelope.run_id
         return AsyncRun(self.adapter, envelope.name, run_id, result_codec_of(workflow), created=started)
+
+    async def _adapter_within(self, options: _Joinable) -> Adapter:
+        return await within(self.adapter, options.pop("transaction", None))
 
     def _envelope(self, workflow: Target, payload: Any, options: Any) -> Envelope:
         envelope = make_envelope(name_of(workflow), write_payload(workflow, payload), self.adapter.now(), **options)

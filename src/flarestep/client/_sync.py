@@ -22,6 +22,7 @@ from flarestep.client._async_client import (
     list_payloads,
 )
 from flarestep.client._async_run import AsyncRun
+from flarestep.client._joining import Tether, tethered
 from flarestep.client._streams import StreamItem, follow
 from flarestep.client.bulk._blocking import BulkMethods
 from flarestep.core.define._workflow import Workflow
@@ -60,7 +61,7 @@ class _Portal:
         await asyncio.gather(*tasks, return_exceptions=True)
         await self.client.aclose()
 
-    def run(self, request: Callable[[AsyncClient], Coroutine[Any, Any, T]]) -> T:
+    def run(self, request: Callable[[AsyncClient], Coroutine[Any, Any, T]], tether: Tether | None = None) -> T:
         if threading.current_thread() is self._thread:
             raise InvalidInputError("A function passed to the client called it, which would hang. Call it beforehand.")
         with self._lock:  # work handed to a loop that has stopped would never be answered
@@ -68,6 +69,8 @@ class _Portal:
                 raise InvalidInputError(_CLOSED)
             future = asyncio.run_coroutine_threadsafe(request(self.client), self._loop)
         try:
+            if tether is not None:
+                tether.serve_until(future)
             return future.result()
         except CancelledError:
             raise InvalidInputError(f"{_CLOSED} The request that was under way may have arrived.") from None
@@ -109,7 +112,7 @@ class Client(BulkMethods):
     def close(self) -> None:
         self._finalizer()
 
-    def _call(self, request: Callable[[AsyncClient], Coroutine[Any, Any, T]]) -> T:
+    def _call(self, request: Callable[[AsyncClient], Coroutine[Any, Any, T]], tether: Tether | None = None) -> T:
         if not self._finalizer.alive:
             raise InvalidInputError(_CLOSED)
         if self._portal.pid != os.getpid():  # a fork keeps neither the thread nor the right to its connections
@@ -117,14 +120,15 @@ class Client(BulkMethods):
                 if self._portal.pid != os.getpid():
                     _inherited.append(self._portal)
                     self._start()
-        return self._portal.run(request)
+        return self._portal.run(request, tether)
 
     @overload
     def dispatch(self, workflow: Workflow[P, R], payload: P = ..., **options: Unpack[DispatchOptions]) -> Run[R]: ...
     @overload
     def dispatch(self, workflow: str, payload: Any = None, **options: Unpack[DispatchOptions]) -> Run[Any]: ...
     def dispatch(self, workflow: Target, payload: Any = None, **options: Unpack[DispatchOptions]) -> Run[Any]:
-        return Run(self, workflow, self._call(lambda client: client.dispatch(workflow, payload, **options)))
+        run = self._call(lambda client: client.dispatch(workflow, payload, **options), tethered(options))
+        return Run(self, workflow, run)
 
     @overload
     def dispatch_many(
@@ -140,7 +144,7 @@ class Client(BulkMethods):
         # Read here, since a lazy iterable such as a database cursor may be tied to the caller's thread.
         items = list_payloads(payloads)
         try:
-            runs = self._call(lambda client: client.dispatch_many(workflow, items, **options))
+            runs = self._call(lambda client: client.dispatch_many(workflow, items, **options), tethered(options))
         except SendError as error:
             error.started = [Run(self, workflow, run) for run in error.started]
             raise
@@ -157,7 +161,8 @@ class Client(BulkMethods):
     def send_or_start(
         self, workflow: Target, payload: Any, type: str, event: Any = None, **options: Unpack[SendOptions]
     ) -> Run[Any]:
-        run = self._call(lambda client: client.send_or_start(workflow, payload, type, event, **options))
+        tether = tethered(options)
+        run = self._call(lambda client: client.send_or_start(workflow, payload, type, event, **options), tether)
         return Run(self, workflow, run)
 
     @overload
@@ -196,8 +201,8 @@ class Run(Generic[R]):
     def __repr__(self) -> str:
         return f"<Run {self.id} of {self.workflow}>"
 
-    def _call(self, request: Callable[[AsyncRun[R]], Coroutine[Any, Any, T]]) -> T:
-        return self._client._call(lambda client: request(client.get(self._target, self.id)))
+    def _call(self, request: Callable[[AsyncRun[R]], Coroutine[Any, Any, T]], tether: Tether | None = None) -> T:
+        return self._client._call(lambda client: request(client.get(self._target, self.id)), tether)
 
     def status(self) -> RunStatus:
         return self._call(AsyncRun.status)
@@ -221,8 +226,9 @@ class Run(Generic[R]):
             after, has_answered = items[-1].cursor, True
             yield from items
 
-    def send_event(self, type: str, payload: Any = None, *, id: str | None = None) -> None:
-        self._call(lambda run: run.send_event(type, payload, id=id))
+    def send_event(self, type: str, payload: Any = None, *, id: str | None = None, transaction: object = None) -> None:
+        tether = None if transaction is None else Tether(transaction)
+        self._call(lambda run: run.send_event(type, payload, id=id, transaction=tether), tether)
 
     def resolve(self, step: str, answer: Answer, *, attempt: int | None = None) -> None:
         self._call(lambda run: run.resolve(step, answer, attempt=attempt))

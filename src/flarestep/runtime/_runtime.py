@@ -17,6 +17,7 @@ from flarestep.core.values._durations import DAY, Duration, to_millis
 from flarestep.core.values._errors import InvalidInputError, check_count, show
 from flarestep.runtime._adapter import StoreAdapter
 from flarestep.runtime._blob_stores import PrunableBlobs, open_blobs
+from flarestep.runtime._database import database_of
 from flarestep.runtime._open import open_store
 from flarestep.runtime._presence import Presence
 from flarestep.runtime._pruner import Pruner
@@ -77,7 +78,13 @@ class Runtime:
         blob_store = open_blobs(blobs, self.store.namespace)
         self._threads = Threads()
         services = Services(
-            self.client.adapter, env, blob_store, self._threads.run_step, wakes_runs=True, build=build_of(self.registry)
+            self.client.adapter,
+            env,
+            blob_store,
+            self._threads.run_step,
+            wakes_runs=True,
+            has_database=database_of(self.store) is not None,
+            build=build_of(self.registry),
         )
         if self._metrics is not None:
             services = dataclasses.replace(services, interceptor=self._metrics.watch_work())

@@ -25,7 +25,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    options = "env=, start=, always_replay=, max_steps=, blobs="
+    options = "env=, start=, always_replay=, max_steps=, blobs=, database="
     config.addinivalue_line("markers", f"flarestep({options}): set up the test's sandbox")
 
 

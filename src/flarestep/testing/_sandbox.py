@@ -10,6 +10,7 @@ from typing import Any, Self, TypeAlias, TypeVar, Unpack, overload
 
 from flarestep.client._async_client import AsyncClient, DispatchOptions, Target
 from flarestep.client._async_run import AsyncRun
+from flarestep.client._joining import Tether
 from flarestep.client._sync import Client, Run
 from flarestep.core.define._registry import Registry
 from flarestep.core.define._workflow import Workflow
@@ -181,10 +182,10 @@ class Sandbox(_Controls, Client):
         self.close()
         self.verify(error)
 
-    def _call(self, request: Callable[[AsyncClient], Coroutine[Any, Any, T]]) -> T:
+    def _call(self, request: Callable[[AsyncClient], Coroutine[Any, Any, T]], tether: Tether | None = None) -> T:
         __tracebackhide__ = True
         try:
-            return super()._call(request)
+            return super()._call(request, tether)
         except (SandboxError, WorkflowError) as error:
             raise error.with_traceback(None) from None  # the frames between the two threads would bury the message
 

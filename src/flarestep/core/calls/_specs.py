@@ -37,7 +37,7 @@ def step_spec(
     millis = replay.workflow.step_timeout_millis if timeout is None else read_timeout(timeout)
     policy = replay.workflow.step_retry if retry is None else check_retry(retry, "retry")
     if undo is not None:
-        _check_undo(undo, len(args))
+        _check_undo(undo, len(args), rolls_back)
     if side_effect and not (codec.typed or rolls_back):
         raise InvalidInputError(
             "A side effect must declare its result, or the result could turn out unstorable after the effect. "
@@ -59,13 +59,14 @@ def child_call(scope: Scope, key: StepKey, payload: Any, codec: Codec = PLAIN) -
     return Call(key, Weight.EFFECT, codec, str(fingerprint), scope.is_positional)
 
 
-def _check_undo(undo: Callable[..., Any], arguments: int) -> None:
+def _check_undo(undo: Callable[..., Any], arguments: int, gets_connection: bool) -> None:
     """Before the step runs, since a refund that cannot be called would otherwise be found only when it is owed."""
     check_callable(undo, "undo")
-    if not can_take(undo, 1 + arguments):
+    if not can_take(undo, count := gets_connection + 1 + arguments):
+        first = "the connection, the step's result" if gets_connection else "the step's result"
         raise InvalidInputError(
-            f"undo={undo.__name__} cannot be called with {1 + arguments} argument{'s' if arguments else ''}. "
-            "Make it take the step's result, and then each of the step's arguments."
+            f"undo={undo.__name__} cannot be called with {count} argument{'s' if count > 1 else ''}. "
+            f"Make it take {first}, and then each of the step's arguments."
         )
 
 

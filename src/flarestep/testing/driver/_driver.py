@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from flarestep.core.define._workflow import Workflow
 from flarestep.core.model._envelope import Envelope, RunAddress
 from flarestep.core.model._status import History, RunFilter, RunPage, RunStatus
 from flarestep.core.model.finding._overview import Counts, Overview
-from flarestep.core.ports import Action, Engine, Event, Finder, Starter
+from flarestep.core.ports import Action, Adapter, Engine, Event, Finder, Joiner, Starter
 from flarestep.core.replay._current import CURRENT
 from flarestep.core.replay._scope import Scope
 from flarestep.core.replay._services import Services
@@ -35,6 +36,7 @@ from flarestep.runtime.execution._worker import Worker
 from flarestep.runtime.process._threads import Threads
 from flarestep.testing._errors import SandboxError
 from flarestep.testing._step_limit import LimitedEngine, check_max_steps
+from flarestep.testing.driver._database import SandboxDatabase
 from flarestep.testing.driver._dead_ends import DeadEnds
 from flarestep.testing.driver._store import MemoryBlobs, SandboxStore
 from flarestep.testing.driver._watch import Watcher
@@ -49,6 +51,7 @@ class SandboxOptions(TypedDict, total=False):
     always_replay: bool
     max_steps: int | None
     blobs: bool
+    database: str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,7 @@ class Driver:
         self.env = SimpleNamespace() if env is None else env
         self.options = options | SandboxOptions(env=self.env)
         self.store = SandboxStore(wall_clock() // 1000 * 1000 if start is None else to_epoch_millis(start, "start"))
+        self.store.database = self.database = SandboxDatabase(self.store, options.get("database"))
         self.client = AsyncClient(StoreAdapter(open_store(self.store)))
         self.watcher = Watcher(self)
         self.workflows: dict[str, Workflow[Any, Any]] = {}
@@ -96,6 +100,7 @@ class Driver:
             self._blobs,
             self._threads.run,
             wakes_runs=True,
+            has_database=True,
             build=f"deploy-{self._deploys}",
             interceptor=self.watcher,
         )
@@ -110,6 +115,7 @@ class Driver:
             self._threads.close()
             await self.client.aclose()
             self.store.close()
+            self.database.close()
 
     def check_replays(self) -> None:
         self.watcher.checks_replays = True
@@ -169,6 +175,7 @@ class Driver:
 
     async def _work(self) -> None:
         if self._fault is None:
+            await self.database.take_in_commits()
             await self._scheduler.tick()
             await self._worker.work(until_idle=True)
         if self._fault is not None:
@@ -242,7 +249,13 @@ class SandboxAdapter:
         self.now = driver.store.now
         self.coordinator = _SandboxCoordinator(driver)
 
+    async def within(self, transaction: object) -> Adapter:
+        """The runs are left as they are, since the transaction may hold locks that their steps need."""
+        await self._driver.database.take_in_commits()
+        return await cast(Joiner, self._real).within(transaction)
+
     async def create(self, envelopes: Sequence[Envelope]) -> list[bool | WorkflowError]:
+        await self._driver.database.take_in_commits()
         created = await self._real.create(envelopes)
         await self._driver.settle()
         return created
@@ -268,15 +281,18 @@ class SandboxAdapter:
         return await self._real.history(run)
 
     async def send_event(self, run: RunAddress, event_type: str, event: Event) -> None:
+        await self._driver.database.take_in_commits()
         await self._real.send_event(run, event_type, event)
         await self._driver.settle()
 
     async def send_or_start(self, envelope: Envelope, event_type: str, event: Event) -> bool:
+        await self._driver.database.take_in_commits()
         started = await cast(Starter, self._real).send_or_start(envelope, event_type, event)
         await self._driver.settle()
         return started
 
     async def control(self, run: RunAddress, action: Action) -> None:
+        await self._driver.database.take_in_commits()
         await self._real.control(run, action)
         if action in (Action.RETRY, Action.RESTART, Action.RESTART_REPEATING_EFFECTS):
             self._driver.watcher.notes.pop(run.instance_id, None)  # with other outcomes, it may take another path

@@ -1,5 +1,6 @@
 """The real SQLite store, in memory, on a clock that moves only when the sandbox moves it."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from flarestep.core.model._envelope import RunAddress
 from flarestep.core.model._status import State
 from flarestep.core.values._errors import NotFoundError
 from flarestep.core.values._json import dumps
+from flarestep.runtime._database import SharedDatabase
 from flarestep.runtime._store import EventRow, Lease, LeasedRun, LeasedRuns, NewRun, Progress, Signal, StepRow
 from flarestep.runtime.stores.sql._rows import Transaction
 from flarestep.runtime.stores.sql.sqlite._store import SQLiteStore
@@ -16,6 +18,7 @@ _DUE_AT = (
     "SELECT workflow, id FROM flarestep_runs INDEXED BY flarestep_runs_by_due"
     " WHERE namespace = ? AND workflow IN (SELECT value FROM json_each(?)) AND due = ?"
 )
+_HELD = "SELECT 1 FROM flarestep_runs WHERE namespace = ? AND id = ? AND epoch = ? AND state = 'running'"
 _WAITING_STEPS = (
     "SELECT key, wake_at FROM flarestep_steps"
     f" WHERE run = (SELECT seq FROM flarestep_runs WHERE namespace = ? AND id = ?) AND progress = {Progress.WAITING:d}"
@@ -33,6 +36,8 @@ def _select(db: Transaction, query: str, *values: object) -> list[Any]:
 
 
 class SandboxStore(SQLiteStore):
+    database: SharedDatabase | None
+
     def __init__(self, start_millis: int) -> None:
         self.time = start_millis
         super().__init__(clock=lambda: self.time)
@@ -41,6 +46,7 @@ class SandboxStore(SQLiteStore):
         self.sleeps: Counter[str] = Counter()
         self.crashed: set[str] = set()
         """Runs whose worker has died, and which no other has taken up yet."""
+        self.spared_from_crashes = asyncio.Lock()
         self.always_replay = False
         self.after_step: Callable[[str, str], Awaitable[None]] | None = None
         """Gets the run's id and the row's key once an outcome is stored."""
@@ -66,9 +72,13 @@ class SandboxStore(SQLiteStore):
 
     async def crash(self, run_id: str) -> None:
         """Take the lease away, so that fencing drops all that its holder goes on to write."""
-        self.crashed.add(run_id)
-        # Due a moment on, which the clock reaches only after the old holder has stopped.
-        await self.park(self._leases[run_id], State.QUEUED, self.time + 1, (), ())
+        async with self.spared_from_crashes:
+            self.crashed.add(run_id)
+            # Due a moment on, which the clock reaches only after the old holder has stopped.
+            await self.park(self._leases[run_id], State.QUEUED, self.time + 1, (), ())
+
+    async def holds(self, lease: Lease) -> bool:
+        return bool(await self._read(_select, _HELD, *lease))
 
     def create(self, runs: Sequence[NewRun]) -> Awaitable[Sequence[bool]]:
         self._note_dispatched(runs)
@@ -97,7 +107,9 @@ class SandboxStore(SQLiteStore):
             self.crashed.discard(lease.id)
 
     async def record(self, lease: Lease, step: StepRow) -> Signal:
-        signal = await super().record(lease, step)
+        return await self.after_record(lease, step, await super().record(lease, step))
+
+    async def after_record(self, lease: Lease, step: StepRow, signal: Signal) -> Signal:
         if step.progress is not Progress.DONE or signal is Signal.LOST:
             return signal
         self.sleeps[lease.id] += step.key.startswith("sleep:")

@@ -62,12 +62,14 @@ class Reruns:
         self.may_repeat, self._only = (_names(options.get(key, ())) for key in ("may_repeat", "only"))
         self._world = world_of([*template.workflows.values(), *versions], {**variables, "env": template.env})
         self._findings: dict[str, str] = {}
+        self._reset_database = template.database.bookmark()
 
     async def play(
         self, begin: Callable[[Driver, Callable[[], View]], T], *, explore: bool = False, shift: int = 0
     ) -> tuple[T, Outcome]:
         """`explore` adds the steps' functions to what is watched. `shift` starts later, and replays at each step."""
         self._world.reset()
+        self._reset_database()
         await _call(self._options.get("reset"))
         self._look()  # here, a mistake in observe= is not taken for a step's failure
         template = self._template
@@ -89,14 +91,18 @@ class Reruns:
 
     async def then_go_back(self, search: Awaitable[None], begin: Callable[[Driver, Callable[[], View]], Trial]) -> None:
         """Await the search, and then leave all as it is now, which is as the undisturbed trial `begin` leaves it."""
-        go_back = self._world.bookmark()
+        go_back = self._bookmark()
         try:
             await search
             if "reset" in self._options:  # state outside the process cannot be put back, only made again
                 await self.play(begin)
-                go_back = self._world.bookmark()
+                go_back = self._bookmark()
         finally:
-            go_back()
+            for restore in go_back:
+                restore()
+
+    def _bookmark(self) -> list[Callable[[], None]]:
+        return [self._world.bookmark(), self._template.database.bookmark()]
 
     def _look(self) -> View:
         if "observe" not in self._options:
