@@ -294,5 +294,5 @@ def test_a_typed_dispatch_is_pinned_by_the_client(payload):
     async def stamped(ctx, stamp: Stamp): ...
 
     text = stamped.write_payload(payload)
-    assert stamped.pin_payload(text) is None and stamped.pin_payload("null") is not None
+    assert stamped.receive_payload(text)[1] is None and stamped.receive_payload("null")[1] is not None
     assert stamped.read_stored_payload(text) == stamped.read_stored_payload(text)

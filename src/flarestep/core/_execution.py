@@ -143,8 +143,9 @@ class Execution:
     async def _read_payload(self, workflow: Workflow[Any, Any]) -> tuple[str, Any]:
         journal, text = self._journal, self._envelope.payload_json
         if not journal.has(_PAYLOAD):
-            if (pinned := workflow.pin_payload(text)) is None:
-                return text, workflow.read_payload(text)
+            payload, pinned = workflow.receive_payload(text)
+            if pinned is None:
+                return text, payload
             if journal.has_calls and self._envelope.salt:  # version 1, which had no salt, pinned nothing
                 workflow.read_stored_payload(text)
             text = pinned

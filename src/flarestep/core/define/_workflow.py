@@ -109,27 +109,24 @@ class Workflow(Generic[P, R]):
         """The payload's text, already pinned, so that the run needs no step to keep its defaults."""
         if payload is not None:
             return encode_input(payload, f'payload of "{self.name}"', self.payload_codec)
-        self.read_payload("null")
-        return self.pin_payload("null") or "null"
+        return self.receive_payload("null")[1] or "null"
 
     def read_payload(self, text: str) -> Any:
         """Read a payload as a sender may have typed it. Raises `InvalidInputError`."""
         return self._read_payload(text, self.payload_codec.decode)[1]
 
     def read_stored_payload(self, text: str) -> Any:
-        """`read_payload` for a replay, of a text that `pin_payload` gave or passed. It refuses a renamed field."""
+        """`read_payload` for a replay, of a text that `receive_payload` gave or passed. It refuses a renamed field."""
         return self._read_payload(text, self.payload_codec.decode_stored)[1]
 
-    def pin_payload(self, text: str) -> str | None:
-        """The text that a run must record in place of its payload, or None if the payload will do as it is.
+    def receive_payload(self, text: str) -> tuple[Any, str | None]:
+        """The payload, and the text that a run must record in its place, or None if it will do as it is.
 
-        It is None for whatever `write_payload` wrote. Ask only before the run has records: later, the same answer
-        may mean that a deploy has renamed a field, which `read_stored_payload` is there to refuse.
+        That is None for whatever `write_payload` wrote. Trust it only before the run has records: later, a text may
+        mean that a deploy has renamed a field, which `read_stored_payload` is there to refuse.
         """
-        if self.payload_codec.is_plain:
-            return None
-        reading, _ = self._read_payload(text, self.payload_codec.decode)
-        return None if reading is None else self.payload_codec.pin(reading)
+        reading, payload = self._read_payload(text, self.payload_codec.decode)
+        return payload, None if reading is None else self.payload_codec.pin_decoded(payload, reading)
 
     def _read_payload(self, text: str, decode: Callable[[str], Any]) -> tuple[str | None, Any]:
         """The reading that fits, which is None for the parameter's default, and its value."""

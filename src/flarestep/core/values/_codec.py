@@ -54,11 +54,6 @@ class Codec:
         self.typed = typed
 
     @property
-    def is_plain(self) -> bool:
-        """If so, no text needs a pin."""
-        return True
-
-    @property
     def shape(self) -> str:
         """What its JSON looks like, for a person who has to write it. Empty if anything goes."""
         return ""
@@ -124,7 +119,10 @@ class Codec:
 
         Raises `UnfitValueError` as `decode` does. What it returns is fit for `decode_stored`, and needs no pin itself.
         """
-        self.decode(text)
+        return self.pin_decoded(self.decode(text), text)
+
+    def pin_decoded(self, value: Any, text: str) -> str | None:
+        """`pin`, given what the text decodes to."""
         return None
 
 
@@ -139,10 +137,6 @@ class _TypedCodec(Codec):
         self._adapter, self._layout = adapter, Layout(adapter.core_schema)
         self._dump = partial(adapter.serializer.to_json, by_alias=True, round_trip=True, warnings=False)
         self._load = adapter.validator.validate_json
-
-    @property
-    def is_plain(self) -> bool:
-        return self._adapter.core_schema["type"] in ("int", "float", "str", "bool", "none")
 
     @property
     def shape(self) -> str:
@@ -224,8 +218,7 @@ class _TypedCodec(Codec):
     def describe_misfit(self, text: str) -> str:
         return describe_misfit(partial(self._read, text), self._adapter.core_schema)
 
-    def pin(self, text: str) -> str | None:
-        value = self.decode(text)
+    def pin_decoded(self, value: Any, text: str) -> str | None:
         gaps = self._gaps(value, text)
         if gaps and not (gaps.varies or (gaps.dropped and gaps.filled)):
             gaps = None
