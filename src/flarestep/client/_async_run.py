@@ -128,7 +128,8 @@ class AsyncRun(Generic[R]):
         if attempt is not None and type(attempt) is not int:
             raise InvalidInputError(f"The attempt is {show(attempt)}. Pass its number, from status().holds.")
         event, status = make_event(write_answer(answer)), await self.status()
-        hold = next((hold for hold in status.holds if hold.step == step), None)
+        holds = status.holds or ((await self.history()).doubts if status.state is State.RUNNING else ())
+        hold = next((hold for hold in holds if hold.step == step), None)
         if hold is None:
             instead = f'It is blocked at "{status.blocked_step}"' if status.blocked_step else f"It is {status.state}"
             raise conflict(f'The {self._address} is not blocked at step "{step}". {instead}.')

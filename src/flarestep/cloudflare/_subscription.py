@@ -82,6 +82,8 @@ class Reading:
         if subject == "attempt":
             step.attempts = event["attempt"]
             step.state = "waiting" if verb == "errored" else "running"
+            if verb == "errored":
+                step.note_failed_attempt(step.error, moment)
         elif verb != "started":
             step.state, step.ended_at = "complete" if verb == "completed" else "failed", moment
             self._blocking.discard(step.name)
@@ -90,6 +92,7 @@ class Reading:
             if kind == "step" and isinstance(event.get("output"), str):
                 step.absorb(event["output"])
         elif kind != "step":
+            step.event_type = event.get("eventType")
             if kind == "sleep":
                 step.wake_at = step.wake_at or from_epoch_millis(int(event["timestamp"] + event["durationMs"]))
             if (hold := hold_at(step.name)) is not None and hold.blocks:

@@ -16,6 +16,7 @@ from flarestep.core.model._answers import LOOK_AGAIN
 from flarestep.core.model._envelope import Envelope, RunAddress
 from flarestep.core.model._failure import Failure
 from flarestep.core.model._holds import read_holds
+from flarestep.core.model._records import earlier_errors_of
 from flarestep.core.model._refusals import has_ended, no_such_run, would_repeat_effects
 from flarestep.core.model._skipped import SkippedEvent
 from flarestep.core.model._status import (
@@ -252,6 +253,10 @@ def _step_info(row: StepRow) -> StepInfo:
         step.state = "complete" if delivery else "failed"
     elif row.data is not None:
         step.absorb(row.data)
+        if row.attempts > 1 or row.progress is not Progress.DONE:
+            step.earlier_errors = earlier_errors_of(row.data)
+    if row.progress is Progress.RUNNING and row.wake_at is not None:  # it was shown for being slow
+        step.attempts, step.wake_at = row.attempts + 1, None
     if row.progress is not Progress.DONE:
         step.state, step.record = "waiting" if row.progress is Progress.WAITING else "running", None
     return step

@@ -12,13 +12,14 @@ from flarestep.core.model._envelope import Envelope, RunAddress
 from flarestep.core.model._failure import Failure
 from flarestep.core.model._holds import Hold, holds_among
 from flarestep.core.model._packing import unpack
-from flarestep.core.model._records import EarlierError, read_record
+from flarestep.core.model._records import MAX_EARLIER_ERRORS, EarlierError, read_record
 from flarestep.core.model._skipped import SkippedEvent
 from flarestep.core.model._unread import UnreadEvent
 from flarestep.core.values._codec import UnfitValueError, plain_value
 from flarestep.core.values._durations import to_epoch_millis
 from flarestep.core.values._errors import InvalidInputError, WorkflowError, show
 from flarestep.core.values._names import to_run_id
+from flarestep.core.values._retry_after import RetryAfter
 from flarestep.core.values._sealed import is_sealed
 
 StepKind: TypeAlias = Literal["step", "sleep", "wait", "undo"]
@@ -151,9 +152,15 @@ class StepInfo:
     """These two are of the event that a wait took, where the backend shows them."""
     event_type: str | None = None
     expects: str | None = None
-    """These two are the type and the shape of the event that an open wait is for, where its name does not say all."""
+    """These two are the type and the shape of the event that an open wait is for, where the backend shows them."""
     earlier_errors: tuple[EarlierError, ...] = ()
     """Those of the latest attempts after which the step was tried again."""
+
+    def note_failed_attempt(self, error: Failure | None, at: datetime | None) -> None:
+        """For a backend that logs each attempt. Those that only put the step off have no failure of its own."""
+        if error is not None and error.kind == "exhausted" and error.type != RetryAfter.__name__:
+            latest = (*self.earlier_errors, EarlierError.of(error, error.attempts, at))
+            self.earlier_errors = latest[-MAX_EARLIER_ERRORS:]
 
     def absorb(self, record_text: str) -> None:
         """Take the outcome from a stored record. To an engine, a recorded failure is a step that succeeded."""
@@ -192,7 +199,7 @@ class History:
     @property
     def doubts(self) -> tuple[Hold, ...]:
         """The effects that wait for an operator. A store's status lacks them while another branch keeps it running."""
-        waits = (step.name for step in self.steps if step.state == "waiting")
+        waits = (step.name for step in self.steps if step.state == "waiting" and self.pending in (None, "pause"))
         return tuple(hold for hold in holds_among(waits) if hold.state == "unresolved")
 
 

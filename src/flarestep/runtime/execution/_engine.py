@@ -11,9 +11,16 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from flarestep.core.model._holds import hold_at
-from flarestep.core.model._records import read_record, write_failure
+from flarestep.core.model._records import (
+    EarlierError,
+    earlier_errors_of,
+    read_record,
+    with_earlier_errors,
+    write_failure,
+)
 from flarestep.core.ports import Delivery, Entry, Postponed, StepCall, StepFuture, TryAgain, UndoCall
 from flarestep.core.replay.tasks._tasks import Tasks
+from flarestep.core.values._durations import from_epoch_millis
 from flarestep.core.values._retry_after import MOST_POSTPONEMENTS
 from flarestep.runtime._formats import read_claim, read_delivery, read_journal, write_claim
 from flarestep.runtime._store import Progress, Reply, Signal, StepRow, Store, StoreUnavailableError
@@ -21,12 +28,14 @@ from flarestep.runtime.execution._leases import persist
 from flarestep.runtime.execution._lifecycle import Lifecycle
 from flarestep.runtime.execution._transacting import Transacting
 
+_SLOW_MILLIS = 1000
+
 
 class _Timer(NamedTuple):
     wake_at: int
     position: int
     key: str
-    fire: Callable[[], None]
+    fire: Callable[[], object]
 
 
 class _Wait(NamedTuple):
@@ -48,6 +57,8 @@ class StoreEngine:
         self.undos: dict[str, UndoCall] = {}
         self.working: dict[Any, StepCall | None] = {}
         """The bodies under way, each with its call, and the writes."""
+        self._unwritten: dict[str, StepRow | asyncio.Task[None]] = {}
+        """The attempts under way that were not written down first: each as it began, or the task that shows it."""
         self._timers: list[_Timer] = []
         self._waits: dict[str, OrderedDict[str, _Wait]] = {}  # by event type, then by key, oldest first
         self._handing_out: dict[str, bool] = {}  # by event type, whether more has been announced meanwhile
@@ -71,8 +82,9 @@ class StoreEngine:
         self._positions += 1
         return StepRow(key, self._positions, progress, 0, self.now(), None, wake_at)
 
-    def _spawn(self, work: Callable[..., Awaitable[None]], *args: Any) -> None:
-        self._begin(asyncio.Task(self._see_through(work, args), loop=self._loop))
+    def _spawn(self, work: Callable[..., Awaitable[object]], *args: Any) -> asyncio.Task[None]:
+        self._begin(task := asyncio.Task(self._see_through(work, args), loop=self._loop))
+        return task
 
     def _begin(self, work: asyncio.Future[Any]) -> None:
         self._tasks.begin_work()
@@ -84,7 +96,7 @@ class StoreEngine:
         if self.fault or not self._life.may_start:
             self._life.wake()
 
-    async def _see_through(self, work: Callable[..., Awaitable[None]], args: tuple[Any, ...]) -> None:
+    async def _see_through(self, work: Callable[..., Awaitable[object]], args: tuple[Any, ...]) -> None:
         task = asyncio.current_task()
         try:
             await work(*args)
@@ -123,7 +135,8 @@ class StoreEngine:
         if row is not None and row.progress is Progress.WAITING:
             self._retry_later(call, row, record)
         elif self._life.may_start:
-            self._spawn(self._attempt, call, row or self._row(key, Progress.RUNNING), record)
+            # A first attempt that was only shown has left no mark.
+            self._spawn(self._attempt, call, row if row and row.attempts else self._row(key, Progress.RUNNING), record)
         return record
 
     def _retry_later(self, call: StepCall, row: StepRow, record: asyncio.Future[str]) -> None:
@@ -163,6 +176,9 @@ class StoreEngine:
         if call.transaction is not None:
             begun = StepRow(key, position, Progress.RUNNING, attempts, started_at, undoable=undoable)
             transacting = Transacting(self._store, self._life, call, begun, partial(self.working.__setitem__, task))
+        elif not is_noted:
+            self._unwritten[key] = last
+        earlier = earlier_errors_of(last.data) if last.data else ()
         try:
             text = await call.attempt(attempts)
             row = StepRow(key, position, Progress.DONE, attempts, started_at, self.now(), None, claimed, undoable, text)
@@ -171,6 +187,15 @@ class StoreEngine:
         except TryAgain as again:
             wake_at, text = self.now() + again.delay_millis, write_failure(again.failure, self.now())
             row = StepRow(key, position, Progress.WAITING, attempts, started_at, None, wake_at, claimed, undoable, text)
+            if call.may_wait:  # the attempts of other steps are only looks at something
+                earlier += (EarlierError.of(again.failure, attempts, from_epoch_millis(self.now())),)
+        finally:
+            showing = self._unwritten.pop(key, None)
+        if isinstance(showing, asyncio.Task):  # writes that are in flight together may land in any order
+            self.working[task] = None
+            await showing
+        if earlier and row.data and transacting is None:
+            row = row._replace(data=with_earlier_errors(row.data, earlier))
         if transacting is None:
             return self._follow_write(self._store.record(self._life.lease, row), call, row, record)
         row, write = transacting.conclude(row)
@@ -295,7 +320,7 @@ class StoreEngine:
 
         self._spawn(time_out)
 
-    def _set_timer(self, row: StepRow, fire: Callable[[], None]) -> None:
+    def _set_timer(self, row: StepRow, fire: Callable[[], object]) -> None:
         heapq.heappush(self._timers, _Timer(row.wake_at or 0, row.position, row.key, fire))
         if hold_at(name := row.key.partition(":")[2]) is not None:
             self._holds[row.key] = name
@@ -310,6 +335,16 @@ class StoreEngine:
         while timers and (row := self.rows.get(timers[0].key)) is not None and row.progress is Progress.DONE:
             heapq.heappop(timers)
         return timers[0].wake_at if timers else None
+
+    def show_slow_steps(self) -> None:
+        """Write the row of each step that has been under way for a while, so that a short one costs no such write.
+
+        The row does not count the attempt, and has as its `wake_at` when that was due. A replay makes nothing of it.
+        """
+        long_ago = self.now() - _SLOW_MILLIS
+        for key, last in self._unwritten.items():
+            if isinstance(last, StepRow) and (due := last.wake_at or last.started_at) <= long_ago:
+                self._unwritten[key] = self._spawn(self._write, last._replace(progress=Progress.RUNNING, wake_at=due))
 
     def fire_due_timers(self) -> None:
         now = self.now()

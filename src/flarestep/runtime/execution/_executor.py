@@ -72,6 +72,7 @@ class Executor:
         self.engine: StoreEngine | None = None
         """From when the workflow starts until the run is discarded or becomes dormant."""
         self._mark = 0  # of the last time that every task was parked
+        self._beats_seen = 0
 
     def _envelope(self) -> Envelope:
         return read_envelope(self.life.lease.id, self._leased.envelope)
@@ -228,6 +229,9 @@ class Executor:
 
     async def _serve_parked(self) -> None:
         engine = self._live.engine
+        if self._beats_seen != self.life.holding.beats:
+            self._beats_seen = self.life.holding.beats
+            engine.show_slow_steps()
         # Events first: one that came before a timer ran out must win a race against it.
         if self.life.take_news() and engine.awaited_types():
             engine.take_events(await persist(self._store.buffered_types, self.life.lease.id))

@@ -23,13 +23,15 @@ def _ignore() -> None:
 class Holding:
     """One lease, and the last that the store said about it."""
 
-    __slots__ = ("lease", "lease_millis", "on_news", "signal", "valid_until")
+    __slots__ = ("beats", "lease", "lease_millis", "on_news", "signal", "valid_until")
 
     def __init__(self, lease: Lease, asked_at: float, lease_millis: int) -> None:
         self.lease, self.lease_millis = lease, lease_millis
         self.valid_until = asked_at + lease_millis / 1000
         """On the monotonic clock, counted from before the request, so never later than the store believes."""
         self.signal = Signal.GO
+        self.beats = 0
+        """How often it has been renewed."""
         self.on_news: Callable[[], None] = _ignore
 
     def hear(self, signal: Signal) -> None:
@@ -129,5 +131,6 @@ class Heartbeat:
 
 def _pass_on(holdings: list[Holding], signals: Sequence[Signal]) -> None:
     for holding, signal in zip(holdings, signals, strict=True):
+        holding.beats += 1
         holding.hear(signal)
         holding.on_news()  # also makes up for an announcement of an event that was lost
