@@ -47,4 +47,5 @@ Blobs = Annotated[
 Metrics = Annotated[
     str | None, Option("--metrics", metavar="[HOST:]PORT", help="Answer Prometheus there, by default on 127.0.0.1.")
 ]
+Env = Annotated[str | None, Option("--env", metavar="MODULE:NAME", help="An object to be ctx.env.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Log details too.")]

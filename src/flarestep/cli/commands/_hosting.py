@@ -13,7 +13,7 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from flarestep.cli import _options as options
-from flarestep.cli._app import find_registry, load_registry
+from flarestep.cli._app import find_registry, load_object, load_registry
 from flarestep.cli._backend import Backend
 from flarestep.cli._inputs import read_value
 from flarestep.cli._terminal import Terminal, count_of
@@ -34,12 +34,17 @@ def runtime_options(
     return {name: value for name, value in (named | {"blobs": blobs}).items() if value is not None}
 
 
+def env_option(env: str | None) -> dict[str, Any]:
+    return {} if env is None else {"env": load_object(env, "--env")}
+
+
 def run(
     workflow: options.WorkflowName,
     payload: options.Payload = None,
     run_id: Annotated[str | None, Option("--id", metavar="ID", help="The same id again resumes the run.")] = None,
     no_wait: Annotated[bool, Option("--no-wait", help="Exit with 7 once the run has to sleep or wait.")] = False,
     blobs: options.Blobs = None,
+    env: options.Env = None,
     verbose: options.Verbose = False,
     app: options.App = None,
     url: options.Url = None,
@@ -49,6 +54,7 @@ def run(
     terminal, backend = Terminal(as_json), Backend(url)
     store, registry = backend.self_hosted("run"), load_registry(app)
     target, given = registry[workflow], read_value(payload, "payload")
+    settings = env_option(env)
     identity = f"run-{uuid.uuid4().hex[:16]}" if run_id is None else check_id(run_id)
 
     async def execute() -> RunStatus:
@@ -64,7 +70,7 @@ def run(
             terminal.record({"workflow": workflow, "id": identity}, aside=True)
             begin = target.advance if no_wait else target.run
             with suppress(RunFailedError, StepBlockedError):
-                await begin(value, id=identity, store=store, registry=registry, blobs=blobs)
+                await begin(value, id=identity, store=store, registry=registry, blobs=blobs, **settings)
             return await handle.status()
 
     # What a step prints must not mix with the result.
@@ -79,6 +85,7 @@ def worker(
     retention: options.Retention = None,
     dead_letter_retention: options.DeadLetterRetention = None,
     blobs: options.Blobs = None,
+    env: options.Env = None,
     metrics: options.Metrics = None,
     verbose: options.Verbose = False,
     app: options.App = None,
@@ -88,7 +95,7 @@ def worker(
     """Ctrl-C or SIGTERM lets the steps under way finish. Any number of workers may share a store."""
     terminal, backend = Terminal(as_json), Backend(url)
     store, registry = backend.self_hosted("worker"), load_registry(app)
-    settings = runtime_options(concurrency, lease, retention, dead_letter_retention, blobs)
+    settings = runtime_options(concurrency, lease, retention, dead_letter_retention, blobs) | env_option(env)
 
     async def work() -> None:
         loop = asyncio.get_running_loop()
@@ -115,6 +122,7 @@ def tick(
     retention: options.Retention = None,
     dead_letter_retention: options.DeadLetterRetention = None,
     blobs: options.Blobs = None,
+    env: options.Env = None,
     app: options.App = None,
     url: options.Url = None,
     as_json: options.AsJson = False,
@@ -123,7 +131,7 @@ def tick(
     terminal, backend = Terminal(as_json), Backend(url)
     backend.self_hosted("tick")
     store, registry = backend.lasting(), load_registry(app)
-    settings = runtime_options(concurrency, lease, retention, dead_letter_retention, blobs)
+    settings = runtime_options(concurrency, lease, retention, dead_letter_retention, blobs) | env_option(env)
 
     async def work() -> tuple[list[dict[str, str]], int]:
         async with Runtime(registry, store, **settings) as runtime:
@@ -146,6 +154,7 @@ def serve(
     retention: options.Retention = None,
     dead_letter_retention: options.DeadLetterRetention = None,
     blobs: options.Blobs = None,
+    env: options.Env = None,
     metrics: options.Metrics = None,
     verbose: options.Verbose = False,
     app: options.App = None,
@@ -161,7 +170,7 @@ def serve(
     terminal, backend = Terminal(as_json), Backend(url)
     store = backend.self_hosted("serve --work") if work else backend.lasting()
     registry = load_registry(app) if work else find_registry(app)
-    settings = runtime_options(concurrency, lease, retention, dead_letter_retention, blobs)
+    settings = runtime_options(concurrency, lease, retention, dead_letter_retention, blobs) | env_option(env)
     if settings and not work:
         raise InvalidInputError(f"--{next(iter(settings)).replace('_', '-')} applies only with --work. Add that.")
     given = os.environ.get("FLARESTEP_TOKEN", "").strip()

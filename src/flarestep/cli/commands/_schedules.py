@@ -13,7 +13,7 @@ from flarestep.cli._app import DEFAULT_APP, load_registry
 from flarestep.cli._backend import Backend
 from flarestep.cli._secrets import mask_url
 from flarestep.cli._terminal import Part, Terminal
-from flarestep.cli.commands._hosting import runtime_options
+from flarestep.cli.commands._hosting import env_option, runtime_options
 from flarestep.cli.project._wrangler import write_settings
 from flarestep.cloudflare.triggers._triggers import cron_triggers
 from flarestep.core.values._durations import from_epoch_millis, to_epoch_millis, wall_clock
@@ -83,6 +83,7 @@ def install(
     retention: options.Retention = None,
     dead_letter_retention: options.DeadLetterRetention = None,
     blobs: options.Blobs = None,
+    env: options.Env = None,
     app: options.App = None,
     url: options.Url = None,
     as_json: options.AsJson = False,
@@ -90,7 +91,7 @@ def install(
     """Have cron or systemd run `flarestep tick` every minute."""
     terminal, title, here = Terminal(as_json), title or _default_title(), Path.cwd()
     command = _tick_command(
-        Backend(url), app, runtime_options(concurrency, lease, retention, dead_letter_retention, blobs)
+        Backend(url), app, env, runtime_options(concurrency, lease, retention, dead_letter_retention, blobs)
     )
     if systemd or unit_folder:
         texts = scheduler.systemd_units(title, command, here)
@@ -138,7 +139,7 @@ def _default_title() -> str:
     return f"{re.sub(r'[^A-Za-z0-9]+', '-', here.name).strip('-')[:40] or 'app'}-{digest(ascii(str(here)))[:6]}"
 
 
-def _tick_command(backend: Backend, app: str | None, settings: dict[str, Any]) -> list[str]:
+def _tick_command(backend: Backend, app: str | None, env: str | None, settings: dict[str, Any]) -> list[str]:
     backend.self_hosted("cron install")
     if mask_url(backend.given) != backend.given:
         raise InvalidInputError(
@@ -147,9 +148,9 @@ def _tick_command(backend: Backend, app: str | None, settings: dict[str, Any]) -
         )
 
     async def try_settings() -> None:
-        await Runtime(load_registry(app), backend.lasting(), **settings).aclose()
+        await Runtime(load_registry(app), backend.lasting(), **settings, **env_option(env)).aclose()
 
     asyncio.run(try_settings())  # a mistake should show now, and not every minute in cron's mail
-    named = {"app": app or DEFAULT_APP, "url": backend.given, **settings}
+    named = {"app": app or DEFAULT_APP, "url": backend.given, **settings, **({"env": env} if env else {})}
     flags = [word for name, value in named.items() for word in (f"--{name.replace('_', '-')}", str(value))]
     return [sys.executable, "-m", "flarestep", "tick", "--quiet", *flags]
