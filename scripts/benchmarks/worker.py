@@ -28,6 +28,9 @@ _RESULTS = {  # the label, the steps in a run, and the most that a step may take
     "rows": ("100 KB of rows", 20, 0.2),
     "annotated": ("100 KB of rows, annotated list[dict[str, Any]]", 20, 0.2),
 }
+_REPLAYS = {"small": ("A small object", 100), "rows": ("100 KB of rows", 20)}
+_REPLAYS_OF_A_RUN = 4  # the kernel counts CPU time in hundredths of a second
+_REST_SECONDS = 0.15
 
 
 def tables(options: Options) -> Iterator[Table]:
@@ -50,21 +53,46 @@ class _Bench:
         self._worker, self._client = worker, client
 
     def steps(self, way: str, result: str, steps: int) -> Figures:
+        before = self._await_rest()
         run = self._take_steps(way, result, steps, waits=False)
+        cpu = 1000 * (self._await_rest() - before) / steps
         millis = _millis(run, steps, calls=steps)
-        url = f"{self._worker.url}{_EXPLORER}/{way}/instances/{to_instance_id(way, run.id)}"
-        return {way: millis, f"{way} billed": len(httpx.get(url, trust_env=False).json()["result"]["steps"])}
+        billed = len(httpx.get(self._url_of(way, run), trust_env=False).json()["result"]["steps"])
+        return {way: millis, f"{way} cpu": cpu, f"{way} billed": billed}
 
-    def replay(self, result: str, steps: int) -> Figures:
-        run = self._take_steps("flarestep", result, steps, waits=True)
-        run.pause()
-        check(any(run.status().state == "paused" for _ in _patiently()), True, "Pausing")
-        before = self._cpu_seconds()
-        run.resume()
-        self._await_line(f"replayed {run.id}")
-        cpu = 1000 * (self._cpu_seconds() - before) / steps
+    def replay(self, way: str, result: str, steps: int, times: int) -> Figures:
+        """It goes straight to the local engine's controls, so that no request to the Worker is counted."""
+        run = self._take_steps(way, result, steps, waits=True)
+        url, cpu = self._url_of(way, run), 0.0
+        with httpx.Client(trust_env=False) as http:
+
+            def instance() -> Any:
+                return http.get(url).json()["result"]
+
+            check(any(instance()["steps"][-1]["type"] == "waitForEvent" for _ in _patiently()), True, "Waiting")
+            for number in range(1, times + 1):
+                self._await_rest()
+                http.patch(f"{url}/status", json={"status": "pause"}).raise_for_status()
+                check(any(instance()["status"] == "paused" for _ in _patiently()), True, "Pausing")
+                before = self._await_rest()
+                http.patch(f"{url}/status", json={"status": "resume"}).raise_for_status()
+                self._await_line(f"replayed {run.id}", number)
+                cpu += self._await_rest() - before
         run.send_event("go")
-        return {"cpu": cpu, "elapsed": _millis(run, steps, calls=0)}
+        _millis(run, steps, calls=0)
+        return {way: 1000 * cpu / times / steps}
+
+    def _url_of(self, way: str, run: Run[Any]) -> str:
+        return f"{self._worker.url}{_EXPLORER}/{way}/instances/{to_instance_id(way, run.id)}"
+
+    def _await_rest(self) -> float:
+        """The CPU seconds so far, once they have stopped growing."""
+        seconds = self._cpu_seconds()
+        for _ in _patiently():
+            time.sleep(_REST_SECONDS)
+            if seconds == (seconds := self._cpu_seconds()):
+                break
+        return seconds
 
     def _take_steps(self, way: str, result: str, steps: int, *, waits: bool) -> Run[Any]:
         run_id = uuid4().hex
@@ -72,8 +100,8 @@ class _Bench:
         self._await_line(f"timed {run_id}")
         return run
 
-    def _await_line(self, line: str) -> None:
-        if not any(line.encode() in self._worker.log.read_bytes() for _ in _patiently()):
+    def _await_line(self, line: str, times: int = 1) -> None:
+        if not any(self._worker.log.read_bytes().count(line.encode()) >= times for _ in _patiently()):
             raise TimeoutError(f"The Worker never printed {line!r}:\n{self._worker.log.read_text()[-4000:]}")
 
     def _cpu_seconds(self) -> float:
@@ -112,26 +140,38 @@ def _steps_table(bench: _Bench, options: Options, targets: list[Target]) -> Tabl
         got = medians(samples[1:])  # The first round warms up.
         check(got["bare billed"], steps, "The bare SDK's count of steps")
         share, billed = got["flarestep"] / got["bare"], round(got["flarestep billed"])
-        rows.append([label, got["bare"], got["flarestep"], share, steps, billed])
+        cpu_share = got["flarestep cpu"] / max(got["bare cpu"], 1e-9)
+        rows.append([label, got["bare"], got["flarestep"], share, cpu_share, steps, billed])
         targets.append(Target(f"{label}: time / the bare SDK's", share, "at most", bound))
         targets.append(Target(f"{label}: extra billed steps", billed - steps, "at most", 0))
-    columns = ["Result", "Bare SDK, ms", "flarestep, ms", "Ratio", "Bare SDK, billed", "flarestep, billed"]
-    note = "Time for each step, in interleaved runs in one Worker. Billed steps are those that the engine lists."
+    columns = ["Result", "Bare SDK, ms", "flarestep, ms", "Ratio", "Ratio of CPU", "Bare SDK, billed", "flarestep, billed"]
+    note = (
+        "Time for each step, in interleaved runs in one Worker. The CPU is all of workerd's for the whole run. "
+        "Billed steps are those that the engine lists."
+    )
     return Table("A step on workerd", columns, rows, note)
 
 
 def _replay_table(bench: _Bench, options: Options, targets: list[Target]) -> Table:
     rows: list[list[Cell]] = []
-    for result, (label, usual, _) in _RESULTS.items():
-        steps = 2 if options.quick else 2 * usual
-        got = medians(bench.replay(result, steps) for _ in range(options.rounds_or(1)))
-        rows.append([label, steps, got["cpu"], got["elapsed"]])
-        targets.append(Target(f"{label}: CPU ms for a replayed step", got["cpu"], "under", 10))
+    for result, (label, usual) in _REPLAYS.items():
+        steps, times = (2, 1) if options.quick else (usual, _REPLAYS_OF_A_RUN)
+        samples = [
+            bench.replay("bare", result, steps, times) | bench.replay("flarestep", result, steps, times)
+            for _ in range(1 + options.rounds_or(3))
+        ]
+        got = medians(samples[1:])  # The first round warms up.
+        share = got["flarestep"] / max(got["bare"], 1e-9)
+        rows.append([label, steps, got["bare"], got["flarestep"], share])
+        targets.append(Target(f"{label}: CPU ms for a replayed step", got["flarestep"], "under", 10))
+        if result == "small":
+            targets.append(Target(f"{label}: CPU to replay / the bare SDK's", share, "at most", 0.5))
     note = (
-        "A run is paused and resumed. The CPU is all of workerd's from the resume to the last step, so it includes "
-        "the local engine's and the request's, and is an upper bound. The Free plan allows 10 ms a step."
+        "A run is paused and resumed. The CPU is all of workerd's from the resume until it rests again, divided by the "
+        "steps. It includes the local engine's, so it is an upper bound. The Free plan allows 10 ms a step."
     )
-    return Table("A replayed step on workerd", ["Result", "Steps", "CPU ms", "Elapsed ms"], rows, note)
+    columns = ["Result", "Steps", "Bare SDK, CPU ms", "flarestep, CPU ms", "Ratio"]
+    return Table("A replayed step on workerd", columns, rows, note)
 
 
 def _import_millis(worker: LocalWorker, rounds: int) -> float:

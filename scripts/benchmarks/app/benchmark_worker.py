@@ -7,17 +7,20 @@ from typing import Any
 import workers
 
 from flarestep import Context, Registry, cloudflare, workflow
+from flarestep.client.cloudflare._wording import abort_in
+from flarestep.cloudflare._platform import platform
 from scripts.benchmarks import features
 
 _ROWS = [
     {"id": i, "name": f"user-{i}", "tags": ["a", "b", "c"], "meta": {"score": i + 0.5, "ok": True, "note": "x" * 8}}
     for i in range(1000)
 ]
+_VALUES = {"empty": None, "small": {"id": "ch_0123456789", "cents": 1999, "paid": True}}
 
 
 async def _time_steps(job: dict[str, Any], take_step: Callable[[str, Any], Awaitable[Any]]) -> dict[str, Any]:
     """A replay times the loop afresh, and then has called no body."""
-    value, calls = None if job["result"] == "empty" else _ROWS, 0
+    value, calls = _VALUES.get(job["result"], _ROWS), 0
 
     async def body() -> Any:
         nonlocal calls
@@ -44,7 +47,14 @@ async def timed_steps(ctx: Context, job: dict[str, Any]) -> dict[str, Any]:
 class Bare(workers.WorkflowEntrypoint):  # type: ignore[misc]
     async def run(self, event: Any, step: Any) -> Any:
         # `step.do(name)` is the decorator of the SDK's docs.
-        return await _time_steps(event["payload"]["payload"], lambda name, body: step.do(name)(body)())
+        job = event["payload"]["payload"]
+        report = await _time_steps(job, lambda name, body: step.do(name)(body)())
+        try:
+            if job["waits"]:
+                await step.wait_for_event("go", "go", timeout="10 minutes")
+        except Exception as error:  # raised through Python, the engine's pause would fail the instance
+            return platform.fail_run("Error", abort_in(platform.describe_error(error)[1]) or str(error))
+        return report
 
 
 class _Routed:
