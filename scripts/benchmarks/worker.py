@@ -144,7 +144,15 @@ def _steps_table(bench: _Bench, options: Options, targets: list[Target]) -> Tabl
         rows.append([label, got["bare"], got["flarestep"], share, cpu_share, steps, billed])
         targets.append(Target(f"{label}: time / the bare SDK's", share, "at most", bound))
         targets.append(Target(f"{label}: extra billed steps", billed - steps, "at most", 0))
-    columns = ["Result", "Bare SDK, ms", "flarestep, ms", "Ratio", "Ratio of CPU", "Bare SDK, billed", "flarestep, billed"]
+    columns = [
+        "Result",
+        "Bare SDK, ms",
+        "flarestep, ms",
+        "Ratio",
+        "Ratio of CPU",
+        "Bare SDK, billed",
+        "flarestep, billed",
+    ]
     note = (
         "Time for each step, in interleaved runs in one Worker. The CPU is all of workerd's for the whole run. "
         "Billed steps are those that the engine lists."

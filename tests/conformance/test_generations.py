@@ -57,6 +57,19 @@ async def test_a_conversation_outlives_a_kill(crashable):
     assert (await run.result(timeout=PATIENCE)).heard == await crashable.journal(run) == list("abcde")
 
 
+@pytest.mark.shares_a_crash
+async def test_a_backlog_keeps_its_order_when_a_message_is_the_first_thing_sent_after_a_kill(crashable):
+    run, messages = await crashable.start(cases.gated, []), ["stop", *"abc"]
+    crashable.runs.clear()  # so that the crash does not wake it
+    for message in messages[:-1]:
+        await run.send_event("message", message)
+    await crashable.until_at(run, "on")
+    await crashable.crash()
+    for kind, message in (("message", messages[-1]), ("on", None), ("message", "bye")):
+        await run.send_event(kind, message)
+    assert await run.result(timeout=PATIENCE) == messages
+
+
 async def test_a_cancel_undoes_only_the_current_generation_and_an_event_starts_the_next(backend):
     run = await say(backend, fresh_id(), *"abc")
     await backend.until_noted(run, "c")

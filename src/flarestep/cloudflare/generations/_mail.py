@@ -18,15 +18,12 @@ from flarestep.core.model._unread import MAX_UNREAD_EVENTS, REMEMBERED_EVENT_IDS
 from flarestep.core.ports import Event
 from flarestep.core.sharing._cell import Cell, sortable
 from flarestep.core.sharing._draft import Fate
+from flarestep.core.values._durations import SECOND
 from flarestep.core.values._json import dumps, loads
 from flarestep.core.values._names import digest
 
-WINDOW = 4
-"""How many events of a type a generation is sent ahead. It keeps a backlog from being sent to each generation whole.
-
-After a kill the local engine sorts its buffer by position as text, which puts the eleventh event before the third. It
-also brings back events that were taken, so two windows have to fit in ten places.
-"""
+_STALLED = 5 * SECOND
+_WAKE = "@wake"
 
 
 def key_of(run: RunAddress) -> str:
@@ -112,14 +109,14 @@ class Mail:
         """The current instance is live, and has been sent nothing."""
         self._cell.state |= {"fate": Fate.LIVE, "cancelling": False}
         for event_type, line in self._types.items():
-            line["sent"] = line["ahead"] = 0
-            self._send_ahead(event_type)
+            line["sent"] = 0
+            self._send_next(event_type)
 
     # Events.
 
     @property
     def _types(self) -> dict[str, dict[str, int]]:
-        """For each type with unread events: their `count`, the last receipt `sent`, and how many are `ahead`."""
+        """For each type with unread events: their `count`, the receipt `sent` and not yet taken, and `at` what time."""
         types: dict[str, dict[str, int]] = self._cell.state["types"]
         return types
 
@@ -134,23 +131,34 @@ class Mail:
         if start is not None:
             cell.put(_rank("start", receipt), start)
         self._line_up(receipt, event_type, event.id)
-        self._send_ahead(event_type)
+        self._send_next(event_type)
+        self._wake_if_stalled(event_type)
 
     def _line_up(self, receipt: int, event_type: str, event_id: str) -> None:
         self._cell.put(_rank("about", receipt), dumps((event_type, event_id, None)))
         self._cell.put(_rank(_line_of(event_type), receipt), event_id)
-        self._types.setdefault(event_type, {"count": 0, "sent": 0, "ahead": 0})["count"] += 1
+        self._types.setdefault(event_type, {"count": 0, "sent": 0})["count"] += 1
 
-    def _send_ahead(self, event_type: str) -> None:
-        cell, line, prefix = self._cell, self._types.get(event_type), _line_of(event_type)
-        if line is None or self.fate is not Fate.LIVE or self.is_cancelling:
+    def _send_next(self, event_type: str) -> None:
+        """Only once the last has been taken, so the order is the receipts' whatever the engine does with its buffer.
+
+        The local engine overwrites and reorders that after a kill.
+        """
+        cell, line = self._cell, self._types.get(event_type)
+        if line is None or line["sent"] or self.fate is not Fate.LIVE or self.is_cancelling:
             return
-        room = min(WINDOW, line["count"]) - line["ahead"]
-        for rank, event_id in cell.first(room, f"{prefix}/", after=_rank(prefix, line["sent"])):
-            receipt = line["sent"] = int(rank.rpartition("/")[2])
-            line["ahead"] += 1
+        for rank, event_id in cell.first(1, f"{_line_of(event_type)}/"):
+            receipt = int(rank.rpartition("/")[2])
+            line["sent"], line["at"] = receipt, cell.now
             body = cell.get(_rank("body", receipt)) or "null"
             cell.send(self.instance, event_type, Event(with_receipt(event_id, receipt), body))
+
+    def _wake_if_stalled(self, event_type: str) -> None:
+        """After a kill the local engine leaves an instance alone until it is sent something."""
+        cell, line = self._cell, self._types[event_type]
+        if line["sent"] and cell.now - line.get("at", 0) > _STALLED and self.fate is Fate.LIVE:
+            line["at"] = cell.now
+            cell.send(self.instance, _WAKE, Event(str(cell.now), "null"))
 
     def _about(self, receipt: int) -> Any:
         about = self._cell.get(_rank("about", receipt))
@@ -168,11 +176,11 @@ class Mail:
             cell.put(_rank("taken", number), f"{digest(event_type, event_id)} {receipt}")
             line = self._types[event_type]
             line["count"] -= 1
-            line["ahead"] -= receipt <= line["sent"]
+            line["sent"] = 0 if receipt == line["sent"] else line["sent"]
             if not line["count"]:
                 del self._types[event_type]
             elif send_more:
-                self._send_ahead(event_type)
+                self._send_next(event_type)
 
     def put_back(self, receipt: int) -> None:
         if (about := self._about(receipt)) and about[2] is not None:

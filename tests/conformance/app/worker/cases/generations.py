@@ -45,6 +45,19 @@ async def chat(ctx: Context, state: Chat) -> Chat:
     await ctx.continue_as_new(state)
 
 
+@workflow("generations/gated")
+async def gated(ctx: Context, heard: list[str] | None) -> list[str]:
+    """Its first generation takes no message, so that they pile up."""
+    if heard is None:
+        await ctx.step("gate", until_open)
+        await ctx.continue_as_new([])
+    while (message := await ctx.wait_for_event("message", str, timeout="10m")) != "bye":
+        heard.append(message)
+        if message == "stop":
+            await checkpoint(ctx, "on")
+    return heard
+
+
 @workflow("generations/parent")
 async def parent(ctx: Context) -> list[str]:
     return await ctx.call(spawning, [])
