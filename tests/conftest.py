@@ -39,7 +39,7 @@ def shared_redis(tmp_path_factory):
 @pytest.fixture(scope="session")
 def shared_postgres():
     """One server for the tests that leave it running. Each uses a namespace or a `new_database` of its own."""
-    with PostgresServer(settings={"fsync": "off", "shared_buffers": "32MB"}) as server:
+    with PostgresServer(settings={"shared_buffers": "32MB"}) as server:
         yield server
 
 

@@ -7,6 +7,7 @@ import sys
 import uuid
 from contextlib import closing
 
+import psycopg
 import redis
 
 from flarestep.core.model._envelope import make_envelope
@@ -15,6 +16,8 @@ from flarestep.core.model.finding._labels import write_labels
 from flarestep.runtime._store import DEFAULT_RETENTION, NewRun, Progress, Signal, StepRow
 from flarestep.runtime.stores.redis._redis import RedisStore
 from flarestep.runtime.stores.redis._scripts import REDIS_FORMAT
+from flarestep.runtime.stores.sql.postgres._schema import POSTGRES_FORMAT
+from flarestep.runtime.stores.sql.postgres._store import PostgresStore
 from flarestep.runtime.stores.sql.sqlite._schema import SQLITE_FORMAT
 from flarestep.runtime.stores.sql.sqlite._store import SQLiteStore
 
@@ -91,6 +94,28 @@ class RedisBackend(Backend):
         return [
             key for key in self.command("KEYS", f"*{self.namespace}*") if not re.search(r"}:(meta|endings:\d+)$", key)
         ]
+
+
+class PostgresBackend(Backend):
+    store_class, format = PostgresStore, POSTGRES_FORMAT
+
+    def sql(self, statement, *values):
+        with psycopg.connect(self.place, autocommit=True) as connection:
+            cursor = connection.execute(statement, values or None)
+            return cursor.fetchall() if cursor.description else None
+
+    def set_format(self, version):
+        self.sql("UPDATE flarestep.format SET version = %s", version)
+
+    def leftovers(self, store):
+        """The tables that hold anything of a run of this namespace, or of a run that is gone."""
+        owners = self.sql(
+            "SELECT table_name, min(column_name) FROM information_schema.columns WHERE table_schema = 'flarestep'"
+            " AND column_name IN ('namespace', 'run') AND table_name NOT IN ('turns', 'endings') GROUP BY 1"
+        )
+        ours = {"namespace": f"namespace = '{self.namespace}'", "run": "run NOT IN (SELECT seq FROM flarestep.runs)"}
+        found = [f"SELECT '{table}' FROM flarestep.{table} WHERE {ours[column]}" for table, column in owners]
+        return self.sql(" UNION ".join(found))
 
 
 class Ear:

@@ -110,7 +110,7 @@ def execute(program, url):
     return done.stdout
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "redis"])
+@pytest.mark.parametrize("kind", ["sqlite", "redis", "postgres"])
 @pytest.mark.parametrize(
     "program",
     [PARENT_CLOSES.format(client="client"), PARENT_CLOSES.format(client="Client(url)"), BUSY_PARENT, PRELOADED],

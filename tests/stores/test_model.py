@@ -238,7 +238,7 @@ class Machine(RuleBasedStateMachine):
         assert self.loop.run_until_complete(read_all()) == [getattr(self.model, name)(run_id) for name, run_id in reads]
 
 
-@pytest.mark.parametrize("kind", ["file", "memory", "redis"])
+@pytest.mark.parametrize("kind", ["file", "memory", "redis", "postgres"])
 def test_a_store_agrees_with_the_model(backend_of, kind):
     seeded = settings(
         max_examples=50,

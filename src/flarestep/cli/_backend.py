@@ -7,6 +7,7 @@ from pathlib import Path
 from flarestep.cli._inputs import read_file
 from flarestep.cli._secrets import mask_url
 from flarestep.client._sync import Client
+from flarestep.client._urls import POSTGRES_SCHEME
 from flarestep.core.values._errors import InvalidInputError, NotFoundError, unsupported
 from flarestep.runtime._open import sqlite_path
 
@@ -21,7 +22,8 @@ class Backend:
                 "or your Worker's https:// address."
             )
         self.scheme = self.url.partition(":")[0].lower()
-        self.needs_a_worker = self.scheme in ("sqlite", "redis", "rediss")
+        self.is_postgres = POSTGRES_SCHEME.fullmatch(self.scheme) is not None
+        self.needs_a_worker = self.scheme in ("sqlite", "redis", "rediss") or self.is_postgres
 
     def __str__(self) -> str:
         return mask_url(self.url)

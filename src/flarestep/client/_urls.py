@@ -6,6 +6,7 @@ from flarestep._seams import STORE_OPENER
 from flarestep.core.ports import Adapter
 from flarestep.core.values._errors import InvalidInputError, show
 
+POSTGRES_SCHEME = re.compile(r"postgres(?:ql)?(?:\+\w+)?")  # SQLAlchemy's URLs name a driver after a plus
 _STORE_SCHEMES = ("sqlite", "redis", "rediss", "memory")
 _REST_URL = re.compile(r"(?://)?(?P<account_id>[\w-]*)(?:/(?P<workflow>[\w-]*)/?)?", re.ASCII)
 
@@ -29,11 +30,12 @@ def open_adapter(url: str, options: dict[str, Any]) -> Adapter:
 
             named: dict[str, Any] = {key: value for key, value in parts.groupdict().items() if value}
             return RestAdapter(**named | options)
-        if colon and scheme in _STORE_SCHEMES:
+        if colon and (scheme in _STORE_SCHEMES or POSTGRES_SCHEME.fullmatch(scheme)):
             return cast(Callable[..., Adapter], STORE_OPENER.load())(url, **options)
     except TypeError as error:
         raise InvalidInputError(f"An option does not apply to a {scheme}: URL: {error}. Leave it out.") from None
     found = f"The URL scheme {show(scheme, 20)} is unknown" if rest.startswith("//") else "The URL has no scheme"
     raise InvalidInputError(
-        f"{found}. Use https://host, cloudflare://ACCOUNT/WORKFLOW, sqlite:///file, redis://host or memory://."
+        f"{found}. Use https://host, cloudflare://ACCOUNT/WORKFLOW, sqlite:///file, postgresql://host/database, "
+        "redis://host or memory://."
     )

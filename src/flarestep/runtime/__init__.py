@@ -7,12 +7,17 @@ from flarestep.runtime.stores.sql.sqlite._store import SQLiteStore
 
 if TYPE_CHECKING:
     from flarestep.runtime.stores.redis._redis import RedisStore
+    from flarestep.runtime.stores.sql.postgres._store import PostgresStore
 
-__all__ = ["FolderBlobs", "RedisStore", "S3Blobs", "SQLiteStore"]
+__all__ = ["FolderBlobs", "PostgresStore", "RedisStore", "S3Blobs", "SQLiteStore"]
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "PostgresStore":
+            from flarestep.runtime._open import postgres_store
+
+            return postgres_store()
         if name != "RedisStore":
             raise AttributeError(f"module 'flarestep.runtime' has no attribute {name!r}")
         from flarestep.runtime.stores.redis._redis import RedisStore  # needs an extra

@@ -1,15 +1,20 @@
 """Stores by URL."""
 
 import os
+import re
 import threading
 from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import parse_qsl, unquote, urlencode
 
+from flarestep.client._urls import POSTGRES_SCHEME
 from flarestep.core.values._errors import InvalidInputError, show
 from flarestep.runtime._store import Store
 from flarestep.runtime.stores.sql.sqlite._store import SQLiteStore
+
+if TYPE_CHECKING:
+    from flarestep.runtime.stores.sql.postgres._store import PostgresStore
 
 # A `memory://` store lasts as long as something in the process has it open, so a client and a runtime can share one.
 _in_memory: dict[tuple[str, str], SQLiteStore] = {}
@@ -41,13 +46,29 @@ def open_store(target: Store | str | os.PathLike[str], namespace: str | None = N
 
             url = f"{scheme.lower()}:{rest}" + (f"?{urlencode(options)}" if options else "")
             return _owned(RedisStore(url, namespace=namespace))
+        case name if POSTGRES_SCHEME.fullmatch(name):
+            return _owned(postgres_store()(re.sub(r"(?<=[?&])namespace=[^&]*", "", target), namespace=namespace))
         case "sqlite" | "memory" if options:
             raise InvalidInputError(f"The URL option {show(next(iter(options)))} is unknown. Only namespace= applies.")
         case "sqlite":
             return _owned(SQLiteStore(sqlite_path(location), namespace=namespace))
         case "memory":
             return _share_memory((rest.strip("/"), namespace))
-    raise InvalidInputError("That is not a store's URL. Use sqlite:///file, redis://host:port/db or memory://.")
+    raise InvalidInputError(
+        "That is not a store's URL. Use sqlite:///file, postgresql://host/database, redis://host:port/db or memory://."
+    )
+
+
+def postgres_store() -> "type[PostgresStore]":
+    try:
+        import psycopg  # noqa: F401
+    except ImportError:
+        raise InvalidInputError(
+            "A Postgres store needs psycopg. Install flarestep with its `postgres` extra."
+        ) from None
+    from flarestep.runtime.stores.sql.postgres._store import PostgresStore
+
+    return PostgresStore
 
 
 def _owned(store: Store) -> OpenStore:

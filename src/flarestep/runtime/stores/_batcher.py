@@ -16,7 +16,7 @@ _MAX_BATCH = 512
 _PATIENT_TURNS = 3
 
 
-class _Lane(Generic[Call]):
+class Lane(Generic[Call]):
     __slots__ = ("busy", "calls", "futures", "loop", "was_shared")
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -41,7 +41,7 @@ class Batcher(ForkAware, Generic[Call]):
     ) -> None:
         self._run, self._try_in_place = run, try_in_place
         self._local = threading.local()
-        self._jobs: queue.SimpleQueue[tuple[_Lane[Call], list[Call], list[Reply]] | None]
+        self._jobs: queue.SimpleQueue[tuple[Lane[Call], list[Call], list[Reply]] | None]
         self._jobs = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
@@ -54,9 +54,9 @@ class Batcher(ForkAware, Generic[Call]):
 
     def submit(self, call: Call) -> asyncio.Future[Any]:
         loop = asyncio.get_running_loop()
-        lane: _Lane[Call] | None = getattr(self._local, "lane", None)
+        lane: Lane[Call] | None = getattr(self._local, "lane", None)
         if lane is None or lane.loop is not loop:
-            lane = self._local.lane = _Lane(loop)
+            lane = self._local.lane = Lane(loop)
         future = Reply(loop=loop)
         lane.calls.append(call)
         lane.futures.append(future)
@@ -72,7 +72,7 @@ class Batcher(ForkAware, Generic[Call]):
             self._jobs.put(None)
             thread.join()
 
-    def _flush(self, lane: _Lane[Call], turns: int = 0) -> None:
+    def _flush(self, lane: Lane[Call], turns: int = 0) -> None:
         # Those who shared the last batch will be back within a few turns of the loop. Going without the slower ones
         # would split them into groups that each pay for a commit from then on.
         if lane.was_shared and turns < _PATIENT_TURNS and len(lane.calls) < _MAX_BATCH:
@@ -83,14 +83,15 @@ class Batcher(ForkAware, Generic[Call]):
         del lane.calls[:_MAX_BATCH], lane.futures[:_MAX_BATCH]
         try:
             results = self._try_in_place(calls) if self._try_in_place else None
-            if results is None and not self._hand_to_thread(lane, calls, futures):
+            if results is None and not self._hand_over(lane, calls, futures):
                 results = self._run(calls)  # a closed store refuses at once
         except Exception as error:  # left to the loop's handler, it would strand this lane's callers for ever
             results = [error] * len(calls)
         if results is not None:
             self._deliver(lane, futures, results)
 
-    def _hand_to_thread(self, lane: _Lane[Call], calls: list[Call], futures: list[Reply]) -> bool:
+    def _hand_over(self, lane: Lane[Call], calls: list[Call], futures: list[Reply]) -> bool:
+        """Have the batch done, and then call `_deliver` on its loop. False if the store is closed."""
         with self._starting:
             if self._closed:
                 return False
@@ -111,17 +112,21 @@ class Batcher(ForkAware, Generic[Call]):
             with suppress(RuntimeError):  # the loop has closed
                 lane.loop.call_soon_threadsafe(self._deliver, lane, futures, results)
 
-    def _deliver(self, lane: _Lane[Call], futures: list[Reply], results: Sequence[Any]) -> None:
-        for future, result in zip(futures, results, strict=True):
-            if future.done():
-                continue
-            if isinstance(result, Exception):
-                future.set_exception(result)
-            else:
-                future.set_result(result)
-        for future in futures:  # cancelled ones too
-            future.tell_observer()
+    def _deliver(self, lane: Lane[Call], futures: list[Reply], results: Sequence[Any]) -> None:
+        settle(futures, results)
         if lane.calls:
             lane.loop.call_soon(self._flush, lane)
         else:
             lane.busy = False
+
+
+def settle(futures: Sequence[Reply], results: Sequence[Any]) -> None:
+    for future, result in zip(futures, results, strict=True):
+        if future.done():
+            continue
+        if isinstance(result, Exception):
+            future.set_exception(result)
+        else:
+            future.set_result(result)
+    for future in futures:  # cancelled ones too
+        future.tell_observer()

@@ -14,7 +14,7 @@ from flarestep.core.sharing.index._paging import FEW_RUNS, Window, span_of, wind
 from flarestep.core.sharing.index._tables import Tables
 from flarestep.core.values._tags import write_tags
 
-_TAGGED = "flarestep_tags AS tagged CROSS JOIN flarestep_runs AS run ON run.seq = tagged.run"
+_TAGGED = "flarestep_tags AS tagged CROSS JOIN flarestep_runs AS run"
 _ENTRIES = "FROM flarestep_tags WHERE namespace = ? AND tag = ?"
 _HAS_TAG = (
     "EXISTS (SELECT 1 FROM flarestep_tags AS other WHERE other.namespace = run.namespace AND other.tag = ?"
@@ -68,8 +68,10 @@ def count_runs(db: Tables, where: RunFilter) -> list[CountRow]:
     rows = []
     for each in _ranges(db, where):
         part = each.within(window_of(where))
-        grouped = " GROUP BY 1, 2" if _TAGGED in part.rows else ""
-        rows += db.all(f"SELECT run.workflow, run.state, count(*) {part.rows}{grouped}", part.values)
+        if _TAGGED in part.rows:
+            rows += db.all(f"SELECT run.workflow, run.state, count(*) {part.rows} GROUP BY 1, 2", part.values)
+        else:  # it is of one workflow and state, and grouping would cost a sort
+            rows.append((*part.values[1:3], db.all(f"SELECT count(*) {part.rows}", part.values)[0][0]))
     return sorted(CountRow(workflow, State(state), runs) for workflow, state, runs in rows if runs)
 
 
@@ -108,7 +110,7 @@ def _of_state(db: Tables, where: RunFilter, workflow: str, state: State) -> _Ran
 
 
 def _of_tag(db: Tables, tag: str) -> _Range:
-    rows = f"FROM {_TAGGED} WHERE tagged.namespace = ? AND tagged.tag = ?"
+    rows = f"FROM {_TAGGED} WHERE run.seq = tagged.run AND tagged.namespace = ? AND tagged.tag = ?"
     return _Range(rows, (db.namespace, tag), "tagged.created_at", "tagged.run")
 
 
@@ -128,7 +130,7 @@ def _narrow_to_trouble(runs: _Range, where: RunFilter) -> _Range:
 
 
 def _size(db: Tables, runs: _Range, most: int = FEW_RUNS) -> int:
-    return int(db.all(f"SELECT count(*) FROM (SELECT 1 {runs.rows} LIMIT ?)", (*runs.values, most))[0][0])
+    return int(db.all(f"SELECT count(*) FROM (SELECT 1 {runs.rows} LIMIT ?) AS few", (*runs.values, most))[0][0])
 
 
 def _are_few(db: Tables, ranges: list[_Range]) -> bool:

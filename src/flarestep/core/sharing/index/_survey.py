@@ -23,10 +23,11 @@ WITH RECURSIVE causes (name) AS (
     SELECT min(cause) {_OF_CAUSE} IS NOT NULL
     UNION ALL SELECT (SELECT min(cause) {_OF_CAUSE} > name) FROM causes WHERE name IS NOT NULL
 ), counted AS (
-    SELECT name, (SELECT count(*) {_OF_CAUSE} = name) AS runs FROM causes WHERE name IS NOT NULL LIMIT -1 OFFSET 0
+    SELECT name, (SELECT count(*) {_OF_CAUSE} = name) AS runs FROM causes WHERE name IS NOT NULL
+    LIMIT {2**31} OFFSET 0
 )
 SELECT name, runs, (SELECT min(troubled_at) {_OF_CAUSE} = name), (SELECT max(troubled_at) {_OF_CAUSE} = name), total
-FROM (SELECT *, sum(runs) OVER () AS total FROM counted ORDER BY runs DESC, name LIMIT {MAX_CAUSES})
+FROM (SELECT *, sum(runs) OVER () AS total FROM counted ORDER BY runs DESC, name LIMIT {MAX_CAUSES}) AS commonest
 """
 
 

@@ -11,9 +11,9 @@ from flarestep.core.values._errors import WorkflowError
 from flarestep.runtime._formats import fresh_salt, new_run, write_event
 from flarestep.runtime._store import Lease, LeaseLostError, alarm_topic, cell_topic
 from flarestep.runtime.stores.sql._requests import create, post_event
-from flarestep.runtime.stores.sql._rows import Run, Transaction, find
+from flarestep.runtime.stores.sql._rows import LOCKED, Run, Transaction, find
 
-_STATE_OF_RUN = "SELECT state FROM flarestep_runs WHERE namespace = ? AND id = ?"
+_STATE_OF_RUN = f"SELECT state FROM flarestep_runs WHERE namespace = ? AND id = ? {LOCKED}"
 _FIRST_DUE = "SELECT key, name, request FROM flarestep_alarms WHERE namespace = ? AND due <= ? ORDER BY due LIMIT 1"
 
 
@@ -63,13 +63,17 @@ def ring_alarms(db: Transaction, limit: int) -> int | None:
     for _ in range(limit):  # one at a time, since an alarm may cancel the next
         if (due := db.one(_FIRST_DUE, (db.namespace, db.now))) is None:
             break
-        key, name, request = due
-        rows = _rows_of(db, key)
-        _apply(db, key, rows, ring(key, name, request, db.now, rows))
+        ring_one(db, *due)
     return next_alarm(db)
+
+
+def ring_one(db: Transaction, key: str, name: str, request: str) -> None:
+    rows = _rows_of(db, key)
+    _apply(db, key, rows, ring(key, name, request, db.now, rows))
 
 
 def clear_cells_of(db: Transaction, run: Run) -> None:
     owned = "SELECT key FROM flarestep_alarms WHERE namespace = ? AND run_id = ? AND name = ?"
     for (key,) in db.all(owned, (db.namespace, run.id, OWNER)):
+        db.hold_cell(key)
         _rows_of(db, key).clear()

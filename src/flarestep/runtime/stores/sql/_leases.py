@@ -28,6 +28,7 @@ from flarestep.runtime.stores.sql._rows import (
     ENDING_UNSEEN,
     FORGET_START,
     HAS_STARTS,
+    LOCKED,
     PAUSING,
     STEP_COLUMNS,
     UNDONE,
@@ -57,7 +58,7 @@ _PLAINLY_HELD = (
 )
 _ADD_PLAIN_STEP = (
     f"INSERT INTO flarestep_steps ({STEP_COLUMNS}, run) SELECT ?, ?, {Progress.DONE:d}, ?, ?, ?, NULL, 0, 0, ?, seq"
-    f" FROM flarestep_runs WHERE {_PLAINLY_HELD} ON CONFLICT DO NOTHING"
+    f" FROM flarestep_runs WHERE {_PLAINLY_HELD} {LOCKED} ON CONFLICT DO NOTHING"
 )
 _HAS_LONG_HISTORY = f"SELECT 1 FROM flarestep_steps WHERE run = ? LIMIT 1 OFFSET {LONG_HISTORY_ROWS - 1}"
 _END_PLAIN_RUN = (

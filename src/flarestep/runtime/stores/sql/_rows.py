@@ -22,6 +22,8 @@ CHILD_PRUNED = 32
 HAS_STARTS = 64  # `send_or_start` has been used on it
 
 FINISHED = ("complete", "failed", "cancelled")
+LOCKED = "/* locked */"
+"""Ends a query whose runs a writing transaction must have to itself, in a database that locks rows."""
 STEP_COLUMNS = ", ".join(StepRow._fields)
 _WRITE_STEP = (
     f"INSERT INTO flarestep_steps (run, {STEP_COLUMNS}) VALUES (?{', ?' * len(StepRow._fields)})"
@@ -85,6 +87,16 @@ class Transaction:
     def announce(self, topic: str) -> None:
         self.topics[topic] = None
 
+    def hold_cell(self, key: str) -> None:
+        """Keep other writers from a cell, where they are not kept from the whole database."""
+
+    def relist(self, workflow: str, lane: str, turn: int | None) -> None:
+        key = (self.namespace, workflow, lane)
+        if (first := self.one(_FIRST_RUN, key)) is None:
+            self.execute(f"DELETE FROM flarestep_lanes WHERE {_LANE}", key)
+        else:
+            self.execute(_LIST_LANE, (*key, lane[:RANK_DIGITS], *first, self.now, turn))
+
 
 class Run(NamedTuple):
     """The columns that transitions decide by."""
@@ -105,7 +117,7 @@ class Run(NamedTuple):
 RUN_COLUMNS = ", ".join(Run._fields)
 # By format, since a file is not migrated just to be read.
 _FIND = {
-    version: f"SELECT {columns} FROM flarestep_runs WHERE namespace = ? AND id = ?"
+    version: f"SELECT {columns} FROM flarestep_runs WHERE namespace = ? AND id = ? {LOCKED}"
     for version, columns in {1: RUN_COLUMNS.replace("lane, cause", "'', NULL"), 2: RUN_COLUMNS}.items()
 }
 
@@ -117,13 +129,8 @@ def find(db: Transaction, run_id: str) -> Run | None:
 
 def list_lane(db: Transaction, workflow: str, lane: str, turn: int | None = None) -> None:
     """Follows every change to the due time of a run. `turn` is that of a lane that has just been served."""
-    if not lane:
-        return
-    key = (db.namespace, workflow, lane)
-    if (first := db.one(_FIRST_RUN, key)) is None:
-        db.execute(f"DELETE FROM flarestep_lanes WHERE {_LANE}", key)
-    else:
-        db.execute(_LIST_LANE, (*key, lane[:RANK_DIGITS], *first, db.now, turn))
+    if lane:
+        db.relist(workflow, lane, turn)
 
 
 def queue(db: Transaction, run: Run) -> None:

@@ -1,6 +1,6 @@
 """The transitions that run on a timer: schedules, presence and retention. `Store` says what each one means."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from flarestep.core.model._status import State
 from flarestep.core.sharing.index._tables import drop_tags, gather_old_endings
@@ -10,6 +10,7 @@ from flarestep.runtime.stores.sql._requests import create
 from flarestep.runtime.stores.sql._rows import (
     CHILD_PRUNED,
     FINISHED,
+    LOCKED,
     RUN_COLUMNS,
     UNDONE,
     Run,
@@ -21,8 +22,8 @@ from flarestep.runtime.stores.sql._rows import (
 _FINISHED_RUNS = (
     f"SELECT {RUN_COLUMNS}, starter_id, updated_at, labels, created_at FROM flarestep_runs WHERE namespace = ?"
 )
-_EXPIRED = f"{_FINISHED_RUNS} AND expires_at < ? ORDER BY expires_at, seq LIMIT ?"
-_EXPIRED_MIGRATED = f"{_FINISHED_RUNS} AND state = ? AND kept_from < ? ORDER BY kept_from, seq LIMIT ?"
+_EXPIRED = f"{_FINISHED_RUNS} AND expires_at < ? ORDER BY expires_at, seq LIMIT ? {LOCKED}"
+_EXPIRED_MIGRATED = f"{_FINISHED_RUNS} AND state = ? AND kept_from < ? ORDER BY kept_from, seq LIMIT ? {LOCKED}"
 
 
 def cursors(db: Transaction) -> dict[str, int]:
@@ -62,7 +63,9 @@ def attend(db: Transaction, worker: str, workflows: Sequence[str], millis: int, 
     db.execute("DELETE FROM flarestep_workers WHERE namespace = ? AND present_until <= ?", (db.namespace, db.now))
 
 
-def prune(db: Transaction, limit: int, migrated: Retention) -> tuple[list[str], bool]:
+def prune(
+    db: Transaction, limit: int, migrated: Retention, gather: Callable[[Transaction], None] = gather_old_endings
+) -> tuple[list[str], bool]:
     expired = db.execute(_EXPIRED, (db.namespace, db.now, limit + 1)).fetchall()
     for state in FINISHED:
         bounds = (db.now - migrated.of(State(state)), limit + 1 - len(expired))
@@ -90,7 +93,7 @@ def prune(db: Transaction, limit: int, migrated: Retention) -> tuple[list[str], 
         db.execute("UPDATE flarestep_epochs SET highest = ?1 WHERE highest < ?1", (highest,))
         _keep_for_sweeper(db, deleted)
     if len(expired) <= limit:
-        gather_old_endings(db)
+        gather(db)
     return [run.id for run in deleted], len(expired) > limit
 
 

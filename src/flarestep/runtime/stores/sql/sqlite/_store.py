@@ -26,6 +26,7 @@ from flarestep.runtime._store import (
 from flarestep.runtime.stores._listeners import Listener
 from flarestep.runtime.stores.sql import _cells as cells
 from flarestep.runtime.stores.sql import _leases as worker
+from flarestep.runtime.stores.sql import _reads as reads
 from flarestep.runtime.stores.sql import _requests as requests
 from flarestep.runtime.stores.sql import _upkeep as upkeep
 from flarestep.runtime.stores.sql.sqlite import _leasing as leasing
@@ -73,10 +74,10 @@ class SQLiteStore:
         return self._read(queries.read, run_id)
 
     def history(self, run_id: str) -> Awaitable[tuple[str, Sequence[StepRow]] | None]:
-        return self._read(queries.history, run_id)
+        return self._read(reads.history, run_id)
 
     def history_page(self, run_id: str, window: StepWindow) -> Awaitable[StepPage | None]:
-        return self._read(queries.history_page, run_id, window)
+        return self._read(reads.history_page, run_id, window)
 
     def list_runs(
         self, where: RunFilter, limit: int, cursor: str | None
@@ -114,7 +115,7 @@ class SQLiteStore:
         return self._write(requests.retry, run_id, note)
 
     def served(self, workflows: Sequence[str]) -> Awaitable[Sequence[str]]:
-        return self._read(queries.served, workflows)
+        return self._read(reads.served, workflows)
 
     def ask(self, key: str, request: Request[Any], lease: Lease | None = None) -> Awaitable[Any]:
         return (self._write if request.writes else self._read)(cells.ask, key, request, lease)
@@ -163,7 +164,7 @@ class SQLiteStore:
         return self._write(worker.skip_event, lease, event_type, event_id, line)
 
     def buffered_types(self, run_id: str) -> Awaitable[Sequence[str]]:
-        return self._read(queries.buffered_types, run_id)
+        return self._read(reads.buffered_types, run_id)
 
     def park(
         self,

@@ -1,0 +1,256 @@
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+from flarestep.core.model._status import RunFilter, State, StepWindow
+from flarestep.core.model.finding._overview import CountRow, Survey
+from flarestep.core.sharing._cell import Request
+from flarestep.core.sharing.index import _search as search
+from flarestep.core.sharing.index._paging import window_of
+from flarestep.core.values._durations import wall_clock
+from flarestep.runtime._store import (
+    DEFAULT_RETENTION,
+    EventRow,
+    Lease,
+    LeasedRun,
+    LeasedRuns,
+    NewRun,
+    Retention,
+    RunRow,
+    Signal,
+    StepPage,
+    StepRow,
+    Verdict,
+    check_namespace,
+)
+from flarestep.runtime.stores._listeners import Listener
+from flarestep.runtime.stores.sql import _cells as cells
+from flarestep.runtime.stores.sql import _leases as worker
+from flarestep.runtime.stores.sql import _reads as reads
+from flarestep.runtime.stores.sql import _requests as requests
+from flarestep.runtime.stores.sql import _upkeep as upkeep
+from flarestep.runtime.stores.sql.postgres import _batches as batches
+from flarestep.runtime.stores.sql.postgres import _leasing as leasing
+from flarestep.runtime.stores.sql.postgres import _queries as queries
+from flarestep.runtime.stores.sql.postgres._client import Client, Scripted, Subject, Transition
+from flarestep.runtime.stores.sql.postgres._schema import Migration, migrate
+from flarestep.runtime.stores.sql.postgres._transaction import name_of_cell
+from flarestep.runtime.stores.sql.postgres._upkeep import gather_endings, ring_earliest, settle_lanes
+from flarestep.runtime.stores.sql.postgres.link._address import read_address
+from flarestep.runtime.stores.sql.postgres.link._scripts import UNDECIDED
+
+
+class PostgresStore:
+    """A store in a schema of a Postgres database, which the processes of many machines can share.
+
+    `clock` replaces the server's clock, and is for tests.
+    """
+
+    def __init__(self, url: str, *, namespace: str = "default", clock: Callable[[], int] | None = None) -> None:
+        address = read_address(url)
+        is_in_url = namespace == "default" and address.namespace
+        self.namespace, self._clock = check_namespace(is_in_url or namespace), clock
+        self._client = client = Client(address, self.namespace, clock)
+        self._creations = Scripted(client, batches.create_all, lambda *args: Transition(batches.create, args))
+        self._leases = Scripted(client, leasing.lease_all_due, None)
+        self._writes = Scripted(client, batches.write_all, _write_alone)
+        self._reads = Scripted(client, queries.read_all, lambda *args: Transition(queries.read, args, writes=False))
+
+    def __repr__(self) -> str:
+        return f"PostgresStore({self._client.server.address!r})"
+
+    def now(self) -> int:
+        return self._clock() if self._clock else wall_clock() + self._client.server.clock_offset
+
+    def watch(self, listener: Listener) -> Callable[[], None]:
+        self._client.channel.listen()
+        return self._client.channel.listeners.add(listener)
+
+    def close(self) -> None:
+        self._client.close()
+
+    def migrate(self, *, grant: Sequence[str] = ()) -> Migration:
+        """Create or upgrade the tables now, as the first use would, and let these roles use them. Blocks."""
+        return migrate(self._client.server, [grant] if isinstance(grant, str) else grant)
+
+    def _read(self, apply: Callable[..., Any], *args: Any) -> Awaitable[Any]:
+        return self._client.submit(Transition(apply, args, writes=False))
+
+    def _write(self, subject: str | None, apply: Callable[..., Any], *args: Any) -> Awaitable[Any]:
+        return self._client.submit(Transition(apply, args, None if subject is None else Subject(subject)))
+
+    def _move(self, run_id: str, apply: Callable[..., Any], *args: Any) -> Awaitable[Any]:
+        return self._client.submit(Transition(apply, args, Subject(run_id, is_run=True)))
+
+    def create(self, runs: Sequence[NewRun]) -> Awaitable[Sequence[bool]]:
+        return self._creations.submit((runs,))
+
+    def read(self, run_id: str) -> Awaitable[RunRow | None]:
+        return self._reads.submit((run_id,))
+
+    def history(self, run_id: str) -> Awaitable[tuple[str, Sequence[StepRow]] | None]:
+        return self._read(reads.history, run_id)
+
+    def history_page(self, run_id: str, window: StepWindow) -> Awaitable[StepPage | None]:
+        return self._read(reads.history_page, run_id, window)
+
+    def list_runs(
+        self, where: RunFilter, limit: int, cursor: str | None
+    ) -> Awaitable[tuple[Sequence[RunRow], str | None]]:
+        return self._read(reads.list_runs, where, limit, window_of(where, limit, cursor))
+
+    def count_runs(self, where: RunFilter) -> Awaitable[Sequence[CountRow]]:
+        return self._read(search.count_runs, where)
+
+    def workflows(self) -> Awaitable[Sequence[str]]:
+        return self._read(search.workflows)
+
+    def survey(self, workflow: str | None) -> Awaitable[Survey]:
+        return self._read(queries.survey, workflow)
+
+    def post_event(self, run_id: str, event_type: str, event_id: str, data: str) -> Awaitable[Verdict]:
+        return self._move(run_id, requests.post_event, run_id, event_type, event_id, data)
+
+    def send_or_start(self, run: NewRun, event_type: str, event_id: str, data: str) -> Awaitable[bool]:
+        return self._move(run.id, requests.send_or_start, run, event_type, event_id, data)
+
+    def cancel(self, run_id: str) -> Awaitable[Verdict]:
+        return self._move(run_id, requests.cancel, run_id)
+
+    def pause(self, run_id: str) -> Awaitable[Verdict]:
+        return self._move(run_id, requests.pause, run_id)
+
+    def resume(self, run_id: str) -> Awaitable[Verdict]:
+        return self._move(run_id, requests.resume, run_id)
+
+    def restart(self, run_id: str, token: str, *, repeat_effects: bool) -> Awaitable[Verdict]:
+        return self._move(run_id, requests.restart, run_id, token, repeat_effects)
+
+    def retry(self, run_id: str, note: StepRow) -> Awaitable[Verdict]:
+        return self._move(run_id, requests.retry, run_id, note)
+
+    def served(self, workflows: Sequence[str]) -> Awaitable[Sequence[str]]:
+        return self._read(reads.served, workflows)
+
+    def ask(self, key: str, request: Request[Any], lease: Lease | None = None) -> Awaitable[Any]:
+        if not request.writes:
+            return self._read(cells.ask, key, request, lease)
+        return self._write(name_of_cell(key), cells.ask, key, request, lease)
+
+    def next_alarm(self) -> Awaitable[int | None]:
+        return self._read(cells.next_alarm)
+
+    def ring_alarms(self, limit: int) -> Awaitable[int | None]:
+        async def ring() -> int | None:
+            for _ in range(limit):
+                if not await self._write(None, ring_earliest):
+                    break
+            return await self.next_alarm()
+
+        return asyncio.ensure_future(ring())
+
+    def attend(self, worker: str, workflows: Sequence[str], millis: int, retention: int) -> Awaitable[None]:
+        return self._write("workers", upkeep.attend, worker, workflows, millis, retention)
+
+    def lease_due(
+        self,
+        workflows: Sequence[str],
+        limit: int,
+        lease_millis: int,
+        only: Sequence[str] | None = None,
+        asked_at: int | None = None,
+    ) -> Awaitable[LeasedRuns]:
+        if only is not None:
+            return self._write(None, leasing.lease_named, only, limit, lease_millis, asked_at)
+        return self._leases.submit((workflows, limit, lease_millis, asked_at))
+
+    def lease_blocked(
+        self, workflows: Sequence[str], build: str, limit: int, lease_millis: int
+    ) -> Awaitable[Sequence[LeasedRun]]:
+        return self._write(None, leasing.lease_blocked, workflows, build, limit, lease_millis)
+
+    def renew(self, leases: Sequence[Lease], lease_millis: int) -> Sequence[Signal]:
+        client, signals = self._client, dict.fromkeys(leases, UNDECIDED)
+        # Twice, since most of the runs that the first try finds locked are only recording a step.
+        for _ in range(2):
+            if left := [lease for lease, signal in signals.items() if signal is UNDECIDED]:
+                flight = client.flight_of(batches.renew_all, [(lease, lease_millis) for lease in left])
+                client.flights.run(flight)
+                signals.update(zip(left, flight.answers or (), strict=True))
+        for (
+            lease,
+            signal,
+        ) in signals.items():  # one at a time, so that a run which stays locked costs no other its lease
+            if signal is UNDECIDED:
+                answer = client.run(Transition(worker.renew, ([lease], lease_millis)))
+                signals[lease] = answer if isinstance(answer, Exception) else answer[0]
+        for signal in signals.values():
+            if isinstance(signal, Exception):
+                raise signal
+        return [signals[lease] for lease in leases]
+
+    def record(self, lease: Lease, step: StepRow) -> Awaitable[Signal]:
+        return self._writes.submit((lease, step))
+
+    def set_recoveries(self, lease: Lease, recoveries: int) -> Awaitable[Signal]:
+        return self._move(lease.id, worker.set_recoveries, lease, recoveries)
+
+    def take_event(self, lease: Lease, wait: StepRow, event_type: str) -> Awaitable[tuple[Signal, StepRow]]:
+        return self._move(lease.id, worker.take_event, lease, wait, event_type)
+
+    def skip_event(self, lease: Lease, event_type: str, event_id: str, line: str) -> Awaitable[Signal]:
+        return self._move(lease.id, worker.skip_event, lease, event_type, event_id, line)
+
+    def buffered_types(self, run_id: str) -> Awaitable[Sequence[str]]:
+        return self._read(reads.buffered_types, run_id)
+
+    def park(
+        self,
+        lease: Lease,
+        state: State,
+        wake_at: int | None,
+        event_types: Sequence[str],
+        holds: Sequence[str],
+        build: str | None = None,
+        cause: str | None = None,
+    ) -> Awaitable[Signal]:
+        return self._move(lease.id, worker.park, lease, state, wake_at, event_types, holds, build, cause)
+
+    def begin_ending(self, lease: Lease, ending: str) -> Awaitable[str | None]:
+        return self._move(lease.id, worker.begin_ending, lease, ending)
+
+    def continue_run(self, lease: Lease, envelope: str, held: Sequence[EventRow]) -> Awaitable[Signal]:
+        return self._move(lease.id, worker.continue_run, lease, envelope, held)
+
+    def finish(
+        self,
+        lease: Lease,
+        state: State,
+        output: str | None,
+        error: str | None,
+        retention: int = DEFAULT_RETENTION.usual,
+        held: Sequence[EventRow] = (),
+        cause: str | None = None,
+    ) -> Awaitable[Signal]:
+        call = (lease, state, output, error, retention, held, cause)
+        return self._client.submit(_write_alone(*call)) if held else self._writes.submit(call)
+
+    def cursors(self) -> Awaitable[Mapping[str, int]]:
+        return self._read(upkeep.cursors)
+
+    def advance_cursor(self, key: str, expected: int | None, to: int, runs: Sequence[NewRun]) -> Awaitable[int | None]:
+        return self._write(f"cursor {key}", upkeep.advance_cursor, key, expected, to, runs)
+
+    def prune(self, limit: int, migrated: Retention) -> Awaitable[tuple[Sequence[str], bool]]:
+        async def prune() -> Any:
+            await self._write(None, settle_lanes)
+            return await self._write("prune", upkeep.prune, limit, migrated, gather_endings)
+
+        return asyncio.ensure_future(prune())
+
+    def sweep(self, swept: Sequence[str], limit: int) -> Awaitable[Sequence[str]]:
+        return self._write("prune", upkeep.sweep, swept, limit)
+
+
+def _write_alone(lease: Lease, *rest: Any) -> Transition:
+    return Transition(worker.record if len(rest) == 1 else worker.finish, (lease, *rest), Subject(lease.id, True))

@@ -1,0 +1,85 @@
+"""Turns the SQL that the stores share, and its values, into what Postgres takes."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from flarestep.runtime.stores.sql._rows import LOCKED
+
+Query: TypeAlias = tuple[str, Sequence[Any]]
+"""SQL whose parameters are written `?` or `?1` and whose tables are named `flarestep_...`, and its values."""
+
+_PARAMETER = re.compile(r"\?(\d*)")
+_TABLE = re.compile(r"\bflarestep_(?=[a-z])")
+_ESCAPE = re.compile("\1[\1\2]")
+_UNESCAPED = {"\1\1": "\0", "\1\2": "\1"}
+_MOST_FORMS = 2000
+_to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
+
+
+class Statement(NamedTuple):
+    text: str
+    """SQL for Postgres. Its parameters are `$1`, `$2` and so on, each cast to its type."""
+    values: list[int | str]
+
+
+class Result(NamedTuple):
+    rows: list[Any]
+    rowcount: int
+
+
+def escape(text: str) -> str:
+    """Postgres cannot hold NUL. This way round it keeps both the order of texts and their prefixes."""
+    return text.replace("\1", "\1\2").replace("\0", "\1\1") if "\0" in text or "\1" in text else text
+
+
+def unescape(text: str) -> str:
+    return _ESCAPE.sub(lambda found: _UNESCAPED[found[0]], text) if "\1" in text else text
+
+
+def json_rows(rows: Sequence[Sequence[Any]]) -> str:
+    """One parameter that holds many rows."""
+    if "\\u000" not in (text := _to_json(rows)):
+        return text
+    return _to_json([[escape(value) if isinstance(value, str) else value for value in row] for row in rows])
+
+
+def locking(sql: str) -> str:
+    """A shared query as a transaction that writes must make it."""
+    return sql.replace(LOCKED, "FOR UPDATE")
+
+
+class Dialect:
+    def __init__(self, schema: str) -> None:
+        self.schema = schema
+        self._forms: dict[tuple[Any, ...], tuple[str, list[int]]] = {}
+
+    def bind(self, sql: str, values: Sequence[Any]) -> Statement:
+        key = (sql, *map(type, values))
+        if (form := self._forms.get(key)) is None:
+            if len(self._forms) > _MOST_FORMS:
+                self._forms.clear()
+            form = self._forms[key] = self._form(sql, values)
+        used = [values[index] for index in form[1]]
+        return Statement(form[0], [escape(value) if isinstance(value, str) else int(value) for value in used])
+
+    def qualify(self, sql: str) -> str:
+        return _TABLE.sub(f'"{self.schema}".', sql)
+
+    def _form(self, sql: str, values: Sequence[Any]) -> tuple[str, list[int]]:
+        """The text, and which of the values it takes. Postgres infers too few types, and refuses unused values."""
+        used: list[int] = []
+        highest = 0
+
+        def parameter(found: re.Match[str]) -> str:
+            nonlocal highest
+            number = int(found[1] or highest + 1)
+            highest, value = max(highest, number), values[number - 1]
+            if value is None:
+                return "NULL"
+            if number - 1 not in used:
+                used.append(number - 1)
+            return f"${used.index(number - 1) + 1}::{'text' if isinstance(value, str) else 'bigint'}"
+
+        return self.qualify(_PARAMETER.sub(parameter, sql)), used
