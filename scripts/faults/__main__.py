@@ -1,4 +1,4 @@
-"""The full fault run: `python -m scripts.faults [sqlite] [redis] [workerd]`."""
+"""The full fault run: `python -m scripts.faults [sqlite] [redis] [postgres] [workerd]`."""
 
 import argparse
 import math
@@ -21,6 +21,7 @@ _HOST_FAULTS = {
 _SIZES = {
     "sqlite": (10_000, _HOST_FAULTS),
     "redis": (10_000, _HOST_FAULTS),
+    "postgres": (10_000, _HOST_FAULTS | {"dropped connections": 30}),
     "workerd": (200, {"kill": 10, "pause": 10}),
 }
 

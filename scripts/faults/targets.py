@@ -21,6 +21,7 @@ from flarestep import Runtime, SendError
 from scripts.environment import ROOT
 from scripts.faults.checker import Freeze
 from scripts.faults.witness import Log, serve_log
+from scripts.postgres_server import PostgresServer
 from scripts.redis_server import RedisServer
 from scripts.workerd import LocalWorker
 
@@ -94,6 +95,11 @@ def _take_blobs_down(folder: Path, longest_seconds: float, chance: random.Random
     os.utime(flag, (until, until))
 
 
+def _drop_connections(server: PostgresServer, chance: random.Random) -> None:
+    clients = "pg_stat_activity WHERE application_name = 'flarestep'"
+    server.sql(f"SELECT pg_terminate_backend(pid) FROM {clients} AND random() < {chance.uniform(0.3, 1)}")
+
+
 def _prune(url: str, _chance: random.Random) -> None:
     """As a worker of another application does, which shares the store and keeps nothing."""
 
@@ -108,15 +114,19 @@ def _prune(url: str, _chance: random.Random) -> None:
 @contextmanager
 def self_hosted(kind: str, folder: Path, sabotage: str) -> Iterator[Target]:
     with ExitStack() as stack:
-        redis = stack.enter_context(RedisServer(folder / "redis")) if kind == "redis" else None
-        url = redis.url if redis else f"sqlite:///{folder}/runs.db"
+        server: RedisServer | PostgresServer | None = None
+        if kind == "redis":
+            server = stack.enter_context(RedisServer(folder / "redis"))
+        elif kind == "postgres":
+            server = stack.enter_context(PostgresServer())
+        url = server.url if server else f"sqlite:///{folder}/runs.db"
 
         def outage(chance: random.Random) -> None:
             seconds = LEASE_SECONDS * chance.uniform(0.3, 1.6)
-            if redis:
-                redis.kill()
+            if server:
+                server.kill()
                 time.sleep(seconds)
-                return redis.start()
+                return server.start()
             with closing(sqlite3.connect(folder / "runs.db", timeout=60, isolation_level=None)) as lock:
                 lock.execute("BEGIN IMMEDIATE")
                 return time.sleep(seconds)
@@ -130,6 +140,8 @@ def self_hosted(kind: str, folder: Path, sabotage: str) -> Iterator[Target]:
             "blob outage": partial(_take_blobs_down, folder, 3),
             "long blob outage": partial(_take_blobs_down, folder, 25),
         }
+        if isinstance(server, PostgresServer):
+            faults["dropped connections"] = partial(_drop_connections, server)
         yield Target(url, faults, freezes=workers.freezes)
 
 

@@ -57,7 +57,7 @@ async def test_settings_come_from_the_environment(monkeypatch):
         ("localhost:8787", {}, "no scheme"),
         ("", {}, "no scheme"),
         (None, {}, "takes a URL"),
-        (f"postgres://me:{TOKEN}@shop.example", {}, "'postgres' is unknown"),
+        (f"mysql://me:{TOKEN}@shop.example", {}, "'mysql' is unknown"),
         ("https:/shop.example", {}, "malformed"),
         ("https://shop.example:port", {}, "malformed"),
         ("https://shop .example", {}, "malformed"),

@@ -6,7 +6,7 @@ from tests.conformance.backends import TOKEN, Fake, SelfHosted, Worker
 from tests.conformance.shared_crash import report_outcome, shares_a_crash
 
 CLOUDFLARE = ["fake", "workerd"]
-SELF_HOSTED = ["sqlite", "redis"]
+SELF_HOSTED = ["sqlite", "redis", "postgres"]
 
 collect_ignore = ["app"]  # once it is vendored for a deploy, it holds other packages' tests
 

@@ -12,10 +12,11 @@ def reports(backend, folder, runs, faults, sabotage=""):
         yield run_faults(backend, folder / str(seed), runs, faults, seed=seed, sabotage=sabotage)
 
 
-@pytest.mark.parametrize("backend", ["sqlite", "redis"])
+@pytest.mark.parametrize("backend", ["sqlite", "redis", "postgres"])
 def test_nothing_is_lost_or_repeated_self_hosted(backend, tmp_path):
     # The poison run kills 11 more workers.
     faults = {"kill": 4, "freeze": 3, "outage": 2, "fork": 1, "poison": 1, "prune": 2, "blob outage": 2}
+    faults |= {"dropped connections": 2} if backend == "postgres" else {}
     for report in reports(backend, tmp_path, 600, faults):
         assert report.violations == []
         if all(report.witnessed[kind] for kind in ("recover", "refusal", "pruned")):

@@ -16,7 +16,8 @@ Url = Annotated[
         "--url",
         metavar="URL",
         envvar="FLARESTEP_URL",
-        help="The backend: https://…, cloudflare://ACCOUNT/WORKFLOW, sqlite:///FILE, redis://…, or @FILE holding one.",
+        help="The backend: https://…, cloudflare://ACCOUNT/WORKFLOW, sqlite:///FILE, postgresql://…, redis://…, "
+        "or @FILE holding one.",
     ),
 ]
 App = Annotated[
