@@ -36,7 +36,7 @@ class _Place(Protocol):
     async def transact(self, terms: Terms, body: Body) -> Signal:
         """Commits the body's writes alone."""
 
-    async def check(self, transaction: Transaction) -> None: ...
+    async def check(self, transaction: Transaction) -> object: ...
 
     def read(self, query: str) -> Sequence[Sequence[Any]]:
         """What has been committed. A table that is not there has no rows."""
@@ -119,6 +119,10 @@ def _open_place(target: str | os.PathLike[str] | None) -> _Place:
     if not isinstance(target, str | os.PathLike):
         raise InvalidInputError(f"database= is a {type(target).__name__}. Pass a SQLite file's path, or a URL.")
     scheme = target.strip().partition(":")[0].partition("+")[0].lower() if isinstance(target, str) else ""
+    if scheme in ("postgres", "postgresql"):
+        from flarestep.testing.driver._postgres import Postgres
+
+        return Postgres(str(target))
     path = sqlite_path(str(target).strip()) if scheme == "sqlite" else os.fspath(target)
     if path == ":memory:" or "://" in path:
         raise InvalidInputError("database= takes a SQLite file, such as tmp_path / 'app.db', or a postgresql:// URL.")

@@ -9,7 +9,6 @@ from flarestep.core.model._envelope import RunAddress
 from flarestep.core.model._status import State
 from flarestep.core.values._errors import NotFoundError
 from flarestep.core.values._json import dumps
-from flarestep.runtime._database import SharedDatabase
 from flarestep.runtime._store import EventRow, Lease, LeasedRun, LeasedRuns, NewRun, Progress, Signal, StepRow
 from flarestep.runtime.stores.sql._rows import Transaction
 from flarestep.runtime.stores.sql.sqlite._store import SQLiteStore
@@ -36,8 +35,6 @@ def _select(db: Transaction, query: str, *values: object) -> list[Any]:
 
 
 class SandboxStore(SQLiteStore):
-    database: SharedDatabase | None
-
     def __init__(self, start_millis: int) -> None:
         self.time = start_millis
         super().__init__(clock=lambda: self.time)

@@ -30,6 +30,7 @@ from flarestep.runtime.stores.sql._rows import (
 )
 
 _EVENT = "run = ? AND type = ? AND id = ?"
+_CLAIMED_STEP = "SELECT 1 FROM flarestep_steps WHERE run = ? AND claimed = 1 LIMIT 1"
 
 
 def create(db: Transaction, runs: Sequence[NewRun]) -> list[bool]:
@@ -138,7 +139,8 @@ def restart(db: Transaction, run_id: str, token: str, repeat_effects: bool) -> V
         return Verdict.MISSING
     if token == db.value("SELECT restart_token FROM flarestep_runs WHERE seq = ?", (run.seq,)):
         return Verdict.OK
-    if run.flags & HAS_EFFECT and not repeat_effects:
+    # A step that is a transaction leaves its run's row alone on Postgres, so its own row has to tell.
+    if not repeat_effects and (run.flags & HAS_EFFECT or db.one(_CLAIMED_STEP, (run.seq,))):
         return Verdict.HAS_EFFECTS
     if run.flags & CHILD_PRUNED and not repeat_effects:
         return Verdict.CHILD_PRUNED

@@ -24,7 +24,7 @@ from flarestep.runtime.stores.sql._rows import (
 )
 from flarestep.runtime.stores.sql.postgres._schema import IS_CURRENT
 from flarestep.runtime.stores.sql.postgres._sets import NOW, SetStatement
-from flarestep.runtime.stores.sql.postgres._transaction import PostgresTransaction
+from flarestep.runtime.stores.sql.postgres._transaction import RENEWING, PostgresTransaction
 from flarestep.runtime.stores.sql.postgres.link._dialect import Query, json_rows
 from flarestep.runtime.stores.sql.postgres.link._scripts import UNDECIDED, Batch, Script
 
@@ -60,11 +60,11 @@ _CREATE_PLAIN = SetStatement(_NEW_RUN, _CREATE.format(indexing=""))
 _CREATE_ANY = SetStatement(_NEW_RUN, _CREATE.format(indexing=_STIRRING.format("outcomes") + _TAGGING))
 
 
-def _held(condition: str) -> str:
+def _held(condition: str, lock: str = "FOR UPDATE") -> str:
     return f"""GIVEN, LATERAL (
         SELECT ctid AS place, seq FROM flarestep_runs
         WHERE id = given.id AND namespace = ?1 AND epoch = given.epoch AND state = 'running' AND {condition}
-        FOR UPDATE SKIP LOCKED
+        {lock} SKIP LOCKED
     ) AS held"""
 
 
@@ -109,7 +109,7 @@ _RENEW = SetStatement(
     f"""
     WITH renewed AS (
         UPDATE flarestep_runs AS run SET due = {NOW} + millis
-        FROM {_held(f"{_KEEPS_TURN} AND ending IS NULL AND flags & {PAUSING} = 0")} WHERE run.ctid = place
+        FROM {_held(f"{_KEEPS_TURN} AND ending IS NULL AND flags & {PAUSING} = 0", RENEWING)} WHERE run.ctid = place
         RETURNING n, workflow, lane
     ){_STIRRING.format("renewed")}
     SELECT n FROM renewed

@@ -34,10 +34,11 @@ from flarestep.runtime.stores.sql.postgres import _leasing as leasing
 from flarestep.runtime.stores.sql.postgres import _queries as queries
 from flarestep.runtime.stores.sql.postgres._client import Client, Scripted, Subject, Transition
 from flarestep.runtime.stores.sql.postgres._schema import Migration, migrate
-from flarestep.runtime.stores.sql.postgres._transaction import name_of_cell
+from flarestep.runtime.stores.sql.postgres._transaction import RENEWING, PostgresTransaction, name_of_cell
 from flarestep.runtime.stores.sql.postgres._upkeep import gather_endings, ring_earliest, settle_lanes
 from flarestep.runtime.stores.sql.postgres.link._address import read_address
 from flarestep.runtime.stores.sql.postgres.link._scripts import UNDECIDED
+from flarestep.runtime.stores.sql.postgres.transactions._database import PostgresDatabase
 
 
 class PostgresStore:
@@ -51,6 +52,7 @@ class PostgresStore:
         is_in_url = namespace == "default" and address.namespace
         self.namespace, self._clock = check_namespace(is_in_url or namespace), clock
         self._client = client = Client(address, self.namespace, clock)
+        self.database = PostgresDatabase(client, self.namespace, clock)
         self._creations = Scripted(client, batches.create_all, lambda *args: Transition(batches.create, args))
         self._leases = Scripted(client, leasing.lease_all_due, None)
         self._writes = Scripted(client, batches.write_all, _write_alone)
@@ -67,6 +69,7 @@ class PostgresStore:
         return self._client.channel.listeners.add(listener)
 
     def close(self) -> None:
+        self.database.close()
         self._client.close()
 
     def migrate(self, *, grant: Sequence[str] = ()) -> Migration:
@@ -182,8 +185,7 @@ class PostgresStore:
             signal,
         ) in signals.items():  # one at a time, so that a run which stays locked costs no other its lease
             if signal is UNDECIDED:
-                answer = client.run(Transition(worker.renew, ([lease], lease_millis)))
-                signals[lease] = answer if isinstance(answer, Exception) else answer[0]
+                signals[lease] = client.run(Transition(_renew_alone, (lease, lease_millis)))
         for signal in signals.values():
             if isinstance(signal, Exception):
                 raise signal
@@ -250,6 +252,11 @@ class PostgresStore:
 
     def sweep(self, swept: Sequence[str], limit: int) -> Awaitable[Sequence[str]]:
         return self._write("prune", upkeep.sweep, swept, limit)
+
+
+def _renew_alone(db: PostgresTransaction, lease: Lease, lease_millis: int) -> Signal:
+    db.lock = RENEWING
+    return worker.renew(db, [lease], lease_millis)[0]
 
 
 def _write_alone(lease: Lease, *rest: Any) -> Transition:

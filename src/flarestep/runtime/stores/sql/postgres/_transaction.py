@@ -7,23 +7,22 @@ order: a cell, a run, that run's parent. Where two transitions still meet crossw
 import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
-import psycopg
-from psycopg.rows import tuple_row
-
-from flarestep.runtime.stores.sql._rows import Transaction
+from flarestep.runtime.stores.sql._rows import LOCKED, Transaction
 from flarestep.runtime.stores.sql.postgres._lanes import STIR
 from flarestep.runtime.stores.sql.postgres._schema import POSTGRES_FORMAT, check_format
-from flarestep.runtime.stores.sql.postgres.link._dialect import Dialect, Query, Result, locking, unescape
+from flarestep.runtime.stores.sql.postgres.link._dialect import Query, Result
 from flarestep.runtime.stores.sql.postgres.link._server import CLOCK
 
-T = TypeVar("T")
 Trip: TypeAlias = Callable[[Sequence[Query]], Sequence[Result]]
 """Executes statements in order, in as few round trips as it can."""
 
 HOLD = "SELECT pg_advisory_xact_lock(hashtextextended(? || ' ' || ?, 'flarestep_format'::regclass::oid::bigint))"
 """Takes a namespace and the name of something that has no row to lock."""
+
+RENEWING = "FOR NO KEY UPDATE"
+"""The lock of a renewal. To a step's transaction, any write under FOR UPDATE may have ended the lease."""
 
 _LOCK_RUN = "SELECT FROM flarestep_runs WHERE namespace = ? AND id = ? FOR UPDATE"
 _OPEN: Query = (f"SELECT {CLOCK}, version FROM flarestep_format", ())
@@ -62,10 +61,10 @@ def name_of_cell(key: str) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _adapt(sql: str, writes: bool) -> tuple[str, bool]:
+def _adapt(sql: str, lock: str) -> tuple[str, bool]:
     if sql.startswith("INSERT INTO flarestep_runs "):
         sql += " RETURNING seq"  # for `lastrowid`
-    return locking(sql) if writes else sql, _GIVES_ROWS.match(sql) is not None
+    return sql.replace(LOCKED, lock), _GIVES_ROWS.match(sql) is not None
 
 
 class PostgresTransaction(Transaction):
@@ -74,6 +73,7 @@ class PostgresTransaction(Transaction):
     def __init__(self, trip: Trip, namespace: str, fixed_time: int | None = None, *, writes: bool = True) -> None:
         self.execute, self.namespace, self.format, self.topics = self._defer, namespace, POSTGRES_FORMAT, {}
         self._trip, self._writes, self.fixed_time = trip, writes, fixed_time
+        self.lock = "FOR UPDATE" if writes else ""
         self._queries: list[Query] = []
         self._pending: list[_Pending] = []
         self.server_time: int | None = None
@@ -86,7 +86,7 @@ class PostgresTransaction(Transaction):
         return self.server_time or 0 if self.fixed_time is None else self.fixed_time
 
     def _defer(self, sql: str, values: Sequence[Any]) -> _Pending:
-        sql, gives_rows = _adapt(sql, self._writes)
+        sql, gives_rows = _adapt(sql, self.lock)
         self._queries.append((sql, values))
         self._pending.append(pending := _Pending(self, gives_rows))
         return pending
@@ -121,26 +121,3 @@ class PostgresTransaction(Transaction):
 
     def relist(self, workflow: str, lane: str, turn: int | None) -> None:
         self.execute(STIR, (self.namespace, self.now, workflow, lane))
-
-
-def run_on(
-    connection: psycopg.Connection[Any],
-    dialect: Dialect,
-    namespace: str,
-    apply: Callable[..., T],
-    *args: Any,
-    fixed_time: int | None = None,
-) -> tuple[T, list[str]]:
-    """Make a transition in the open transaction of someone else's connection. Gives its result and its topics."""
-
-    def execute(sql: str, values: Sequence[Any]) -> Result:
-        with psycopg.RawCursor(connection, row_factory=tuple_row) as cursor:
-            cursor.execute(*dialect.bind(sql, values))
-            rows = cursor.fetchall() if cursor.description else []
-            plain = [tuple([unescape(value) if isinstance(value, str) else value for value in row]) for row in rows]
-            return Result(plain, cursor.rowcount)
-
-    db = PostgresTransaction(lambda queries: [execute(*query) for query in queries], namespace, fixed_time)
-    result = apply(db, *args)
-    db.flush()
-    return result, list(db.topics)

@@ -8,6 +8,7 @@ from flarestep.core.model.finding._overview import CountRow, Survey
 from flarestep.core.sharing._cell import Request
 from flarestep.core.sharing.index._paging import window_of
 from flarestep.core.values._durations import wall_clock
+from flarestep.runtime._database import SharedDatabase
 from flarestep.runtime._store import (
     DEFAULT_RETENTION,
     EventRow,
@@ -32,6 +33,7 @@ from flarestep.runtime.stores.sql import _upkeep as upkeep
 from flarestep.runtime.stores.sql.sqlite import _leasing as leasing
 from flarestep.runtime.stores.sql.sqlite import _queries as queries
 from flarestep.runtime.stores.sql.sqlite._connection import Connection
+from flarestep.runtime.stores.sql.sqlite._database import SQLiteDatabase
 from flarestep.runtime.stores.sql.sqlite._file import IN_MEMORY
 
 
@@ -48,6 +50,9 @@ class SQLiteStore:
         self.path = IN_MEMORY if path == IN_MEMORY else str(Path(path).expanduser().resolve())
         self.namespace, self._clock = check_namespace(namespace), clock
         self._connection = Connection(self.path, namespace, clock)
+        self.database: SharedDatabase | None = None
+        if self.path != IN_MEMORY:
+            self.database = SQLiteDatabase(self.path, namespace, clock, self._connection.announce)
 
     def __repr__(self) -> str:
         return f"SQLiteStore({self.path!r})"

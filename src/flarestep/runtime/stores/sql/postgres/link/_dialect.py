@@ -5,8 +5,6 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from flarestep.runtime.stores.sql._rows import LOCKED
-
 Query: TypeAlias = tuple[str, Sequence[Any]]
 """SQL whose parameters are written `?` or `?1` and whose tables are named `flarestep_...`, and its values."""
 
@@ -43,11 +41,6 @@ def json_rows(rows: Sequence[Sequence[Any]]) -> str:
     if "\\u000" not in (text := _to_json(rows)):
         return text
     return _to_json([[escape(value) if isinstance(value, str) else value for value in row] for row in rows])
-
-
-def locking(sql: str) -> str:
-    """A shared query as a transaction that writes must make it."""
-    return sql.replace(LOCKED, "FOR UPDATE")
 
 
 class Dialect:
