@@ -154,3 +154,13 @@ def test_workflows_routed_to_two_bindings(cli):
 def test_this_repositorys_worker_passes(spawn):
     output, errors = spawn("check", "--config", ROOT).communicate()
     assert ": 0 errors" in output, output + errors
+
+
+def test_a_slow_import_is_a_warning_that_names_what_it_loads(cli):
+    Path("src/heavy").mkdir()
+    for name in ("__init__", *"abcde"):
+        Path(f"src/heavy/{name}.py").touch()
+    work = "import time\nuntil = time.thread_time() + 0.4\nwhile time.thread_time() < until:\n    pass\n"
+    edit((ENTRY, "from app", f"from heavy import a, b, c, d, e\n{work}from app"))
+    [finding] = findings(cli, code=0)
+    assert (finding["level"], "heavy (6 modules)" in finding["message"]) == ("warning", True)

@@ -1,12 +1,9 @@
 """`flarestep check`."""
 
-import sys
 import textwrap
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
 from pathlib import Path
 from typing import Annotated
-from unittest.mock import MagicMock
 
 from typer import Exit, Option
 
@@ -16,10 +13,11 @@ from flarestep.cli._options import AsJson
 from flarestep.cli._terminal import Terminal, count_of
 from flarestep.cli.project._finding import Finding
 from flarestep.cli.project._findings import Worker
+from flarestep.cli.project._import_probe import stand_ins
+from flarestep.cli.project._start_up import check_import
 from flarestep.cli.project._wrangler import read_config
 from flarestep.core.values._errors import InvalidInputError
 
-_WORKER_ONLY_MODULES = ("workers", "workers.workflows", "asgi", "js", "pyodide", "pyodide.ffi", "pyodide.http")
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold"}
 
 
@@ -33,9 +31,12 @@ def check(
     main = config.path.parent / config.settings.main
     if main.suffix != ".py" or not main.is_file():
         raise InvalidInputError(f"{config.path} names {main} as main, and that is no Python file. Correct the path.")
-    with _stand_ins():
-        worker = Worker(config, import_from(main.stem, [main.parent.absolute()], "Rename the main module."))
-        findings = sorted(dict.fromkeys(worker.findings()), key=lambda finding: list(_STYLES).index(finding.level))
+    with stand_ins():
+        began = time.thread_time()
+        module = import_from(main.stem, [main.parent.absolute()], "Rename the main module.")
+        slowness = check_import(main, time.thread_time() - began)
+        found = [*Worker(config, module).findings(), *slowness]
+    findings = sorted(dict.fromkeys(found), key=lambda finding: list(_STYLES).index(finding.level))
     for finding in findings:
         _print_finding(terminal, finding)
     errors, warnings = (sum(finding.level == level for finding in findings) for level in ("error", "warning"))
@@ -52,16 +53,3 @@ def _print_finding(terminal: Terminal, finding: Finding) -> None:
     if finding.fix:
         terminal.line((textwrap.indent(finding.fix, "    "), "cyan"))
     terminal.line()
-
-
-@contextmanager
-def _stand_ins() -> Iterator[None]:
-    """A main module may import what exists only inside a Worker."""
-    bases = {name: type(name, (), {}) for name in ("WorkerEntrypoint", "WorkflowEntrypoint", "DurableObject")}
-    added = {name: MagicMock(**bases) for name in _WORKER_ONLY_MODULES if name not in sys.modules}
-    sys.modules.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            del sys.modules[name]
