@@ -1,7 +1,8 @@
-"""How long an import and the command's help take, each in a fresh process with its bytecode cached."""
+"""How long an import and the command's help take, each in a fresh process with bytecode, and a Worker's import."""
 
 import os
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,10 +12,44 @@ from scripts.benchmarks._measure import Figures, check, medians
 from scripts.benchmarks._options import Options
 from scripts.benchmarks._processes import COMMAND, output_of
 from scripts.benchmarks._report import Cell, Table, Target, targets_table
+from scripts.benchmarks.worker import import_millis
+from scripts.workerd import LocalWorker
 
 _OURS = ["import flarestep", "from flarestep import workflow, Client, Runtime"]
 _PEER = "import dbos"
 _HELP = "flarestep --help"
+_WITH_FASTAPI = "A new project that adds FastAPI"
+_ROUTES = """
+from fastapi import FastAPI
+from workers import asgi
+
+api = FastAPI()
+
+
+@api.post("/people")
+async def greet(person: Person) -> Person:
+    return person
+"""
+_WITHOUT_FLARESTEP = """
+from pydantic import BaseModel
+from workers import DurableObject, Response, WorkerEntrypoint, WorkflowEntrypoint
+
+
+class Person(BaseModel):
+    name: str
+
+
+class Workflows(WorkflowEntrypoint):
+    async def run(self, event, step): ...
+
+
+class Coordinator(DurableObject): ...
+
+
+class Default(WorkerEntrypoint):
+    async def fetch(self, request):
+        return Response("ok")
+"""
 
 
 def tables(options: Options) -> Iterator[Table]:
@@ -23,7 +58,31 @@ def tables(options: Options) -> Iterator[Table]:
     note = "The package loads its exports on first use. The command's time includes the interpreter's start."
     yield Table("Start-up", ["What", "ms", "Ratio to DBOS"], rows, note)
     imports = [Target(f"`{name}` / `{_PEER}`", got[name] / got[_PEER], "at most", 0.5) for name in _OURS]
-    yield targets_table("Targets at start-up", [*imports, Target(f"`{_HELP}`, ms", got[_HELP], "under", 300)])
+    on_workerd = _worker_imports(options.rounds_or(5))
+    note = "Each has the settings that `flarestep init` writes, so its dependencies come as bytecode."
+    yield Table("Import on workerd", ["Worker", "ms"], [[*row] for row in on_workerd.items()], note)
+    others = [
+        Target(f"`{_HELP}`, ms", got[_HELP], "under", 300),
+        Target(f"{_WITH_FASTAPI}, ms", on_workerd[_WITH_FASTAPI], "under", 900),
+    ]
+    yield targets_table("Targets at start-up", imports + others)
+
+
+def _worker_imports(rounds: int) -> Figures:
+    with tempfile.TemporaryDirectory() as folder:
+        _output(COMMAND, "init", project := Path(folder, "shop"))
+        entry = project / "src/entry.py"
+        sources = {
+            "A new project": entry.read_text(),
+            _WITH_FASTAPI: f"{entry.read_text()}\nfrom app import Person\n{_ROUTES}",
+            "The same routes without flarestep": _WITHOUT_FLARESTEP + _ROUTES,
+        }
+        figures = {}
+        for name, source in sources.items():
+            entry.write_text(source)
+            worker = LocalWorker(project / "wrangler.toml", requirements=["fastapi"], shortcuts=False)
+            figures[name] = import_millis(worker, rounds)
+        return figures
 
 
 def _round() -> Figures:

@@ -182,7 +182,7 @@ def _replay_table(bench: _Bench, options: Options, targets: list[Target]) -> Tab
     return Table("A replayed step on workerd", columns, rows, note)
 
 
-def _import_millis(worker: LocalWorker, rounds: int) -> float:
+def import_millis(worker: LocalWorker, rounds: int) -> float:
     with worker:
         seconds = [worker.import_seconds()]
         while len(seconds) < rounds:
@@ -193,11 +193,11 @@ def _import_millis(worker: LocalWorker, rounds: int) -> float:
 
 
 def _start_table(options: Options, targets: list[Target]) -> Table:
-    example = _import_millis(LocalWorker(ROOT / "wrangler.toml", shortcuts=False), options.rounds_or(3))
+    example = import_millis(LocalWorker(ROOT / "wrangler.toml", shortcuts=False), options.rounds_or(3))
     upload = dry_run_upload()
     rows: list[list[Cell]] = [
         ["Import of the example Worker, ms", example],
-        ["Import of an empty Python Worker, ms", _import_millis(empty_worker(), options.rounds_or(1))],
+        ["Import of an empty Python Worker, ms", import_millis(empty_worker(), options.rounds_or(1))],
         ["Upload, KiB", upload.kib],
         ["Upload gzipped, KiB", upload.gzip_kib],
         ["Files in the upload", len(upload.modules)],

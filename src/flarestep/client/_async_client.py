@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack, overload
 
 import pydantic
 
@@ -15,13 +15,15 @@ from flarestep.client.bulk._methods import AsyncBulkMethods
 from flarestep.core.define._workflow import Workflow, name_of, result_codec_of, retention_of, write_payload
 from flarestep.core.model._envelope import Envelope, make_envelope
 from flarestep.core.model._status import RunPage, RunStatus
-from flarestep.core.model.finding._overview import Counts, Overview
 from flarestep.core.ports import Adapter, Starter, make_event
 from flarestep.core.values._codec import encode_input
 from flarestep.core.values._durations import Duration, Time
 from flarestep.core.values._errors import InvalidInputError, SendError, WorkflowError, unsupported
 from flarestep.core.values._names import check_event_type, check_text
 from flarestep.core.values._tags import Tags
+
+if TYPE_CHECKING:
+    from flarestep.core.model.finding._overview import Counts, Overview
 
 P = TypeVar("P")
 R = TypeVar("R")

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future
-from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from flarestep.core.ports import Adapter, Joiner
@@ -30,6 +29,8 @@ class Tether:
     """A transaction that was given to the blocking client. Only the caller's thread may touch it."""
 
     def __init__(self, handle: object) -> None:
+        from queue import SimpleQueue  # not above, where it would slow the start of a Worker, which has no threads
+
         self._handle = handle
         self._errands: SimpleQueue[tuple[Callable[[Any], Any], Future[Any]] | None] = SimpleQueue()
 

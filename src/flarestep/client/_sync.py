@@ -10,7 +10,7 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import aclosing
 from functools import partial
-from typing import Any, Generic, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
 
 from flarestep.client._async_client import (
     AsyncClient,
@@ -28,10 +28,12 @@ from flarestep.client.bulk._blocking import BulkMethods
 from flarestep.core.define._workflow import Workflow
 from flarestep.core.model._answers import Answer
 from flarestep.core.model._status import History, RunPage, RunStatus
-from flarestep.core.model.finding._overview import Counts, Overview
 from flarestep.core.ports import Adapter
 from flarestep.core.values._durations import Duration
 from flarestep.core.values._errors import InvalidInputError, SendError
+
+if TYPE_CHECKING:
+    from flarestep.core.model.finding._overview import Counts, Overview
 
 P = TypeVar("P")
 R = TypeVar("R")

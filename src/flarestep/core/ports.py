@@ -7,16 +7,18 @@ from asyncio import Future
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from flarestep.core.model._envelope import Envelope, RunAddress
 from flarestep.core.model._failure import Failure
 from flarestep.core.model._skipped import SkippedEvent
 from flarestep.core.model._status import History, RunFilter, RunPage, RunStatus, StepWindow
-from flarestep.core.model.finding._overview import Counts, Overview
 from flarestep.core.values._errors import WorkflowError
 from flarestep.core.values._json import check_wrapped_size
 from flarestep.core.values._names import check_text
+
+if TYPE_CHECKING:
+    from flarestep.core.model.finding._overview import Counts, Overview
 
 
 class TryAgain(Exception):

@@ -4,24 +4,22 @@ from urllib.parse import parse_qs
 
 from flarestep.client._finding import check_page_size, finder_of, lister_of, make_filter
 from flarestep.core.model._wire import write_status
-from flarestep.core.model.finding._wire import FILTER_KEYS, write_counts, write_overview
 from flarestep.core.ports import Adapter
 from flarestep.core.values._errors import InvalidInputError, show
 from flarestep.core.values._json import dumps
 from flarestep.core.values._tags import read_tags
 
 ROUTES = ("runs", "counts", "overview")
-_KEYS = {
-    "runs": {*FILTER_KEYS.values(), "limit", "cursor"},
-    "counts": set(FILTER_KEYS.values()),
-    "overview": {"name"},
-}
 
 
 async def find(adapter: Adapter, route: str, query_text: str) -> str:
-    values = parse_qs(query_text)
-    if unknown := values.keys() - _KEYS[route]:  # to pass over one would pick more runs than were asked for
-        known = ", ".join(sorted(_KEYS[route]))
+    # Not above, since only an operator comes here, and every Worker's start would pay.
+    from flarestep.core.model.finding._wire import FILTER_KEYS, write_counts, write_overview
+
+    values, filters = parse_qs(query_text), set(FILTER_KEYS.values())
+    keys = {"runs": filters | {"limit", "cursor"}, "counts": filters, "overview": {"name"}}[route]
+    if unknown := values.keys() - keys:  # to pass over one would pick more runs than were asked for
+        known = ", ".join(sorted(keys))
         raise InvalidInputError(f"The query's key {show(min(unknown))} is unknown. Use one of {known}.")
     query = {key: texts[-1] for key, texts in values.items()}
     options = {option: query.get(key) for option, key in FILTER_KEYS.items()}

@@ -8,6 +8,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from flarestep.core.define._workflow import Workflow
+from flarestep.core.values._signatures import describe_body
 
 _DEEPEST = 6
 _METHODS = (FunctionType, staticmethod, classmethod)
@@ -29,6 +30,17 @@ def functions_using(name: str, workflow: Workflow[Any, Any]) -> Iterator[Functio
                     yield value
             following += [(each, names) for each in _reached_from(value, names)]
         level = following
+
+
+def prepare_steps(workflow: Workflow[Any, Any]) -> None:
+    """Build the validators of its steps' results now. A Worker's snapshot then holds them, and no run pays for that."""
+    for function in functions_using("step", workflow):
+        names = frozenset(each for code in code_in(function.__code__) for each in code.co_names)
+        for named in _reached_from(function, names):
+            for body in _reached_from(named, names) if type(named) is ModuleType else (named,):
+                if type(body) is FunctionType and _may_be_users(body.__module__):
+                    with suppress(Exception):  # it may be no step, and if it is one its call will say what is wrong
+                        describe_body(body)
 
 
 def code_in(code: CodeType) -> Iterator[CodeType]:

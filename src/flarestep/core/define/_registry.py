@@ -1,6 +1,8 @@
+import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from flarestep.core.define._functions import prepare_steps
 from flarestep.core.define._workflow import Workflow
 from flarestep.core.values._errors import InvalidInputError, NotFoundError, show
 
@@ -35,6 +37,8 @@ class Registry:
             if self._workflows.setdefault(each.name, each) is not each:
                 raise InvalidInputError(f'Two workflows are named "{each.name}". Rename one.')
             each.check()
+            if sys.platform == "emscripten":
+                prepare_steps(each)
         self.retentions = {each.name: each.retention for each in self if each.retention is not None}
 
     @property

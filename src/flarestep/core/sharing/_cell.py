@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from functools import cache
 from typing import Any, ClassVar, Generic, TypeVar, dataclass_transform, get_type_hints
 
-from pydantic import TypeAdapter
+import pydantic
 
 from flarestep.core.model._envelope import Envelope, RunAddress
 from flarestep.core.ports import Event
@@ -63,13 +63,13 @@ def read_request(text: str) -> Request[Any]:
 
 
 @cache
-def _schema(kind: str) -> TypeAdapter[Any]:
-    return TypeAdapter(_KINDS[kind])
+def _schema(kind: str) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(_KINDS[kind])
 
 
 @cache
-def reply_schema(kind: str) -> TypeAdapter[Any]:
-    return TypeAdapter(get_type_hints(_KINDS[kind].decide)["return"])
+def reply_schema(kind: str) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(get_type_hints(_KINDS[kind].decide)["return"])
 
 
 def sortable(number: int) -> str:

@@ -1,5 +1,7 @@
 """Values to JSON text and back, by annotation. A value that would come back different is refused."""
 
+from __future__ import annotations
+
 import copy
 import dataclasses
 import re

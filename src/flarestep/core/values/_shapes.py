@@ -1,5 +1,7 @@
 """A type as a person who has to write its JSON should read it, such as `{"charge": string, "note"?: string | null}`."""
 
+from __future__ import annotations
+
 from functools import lru_cache
 from typing import Any
 

@@ -1,5 +1,7 @@
 """One spelling for each value that is data, the same in every process, to take a digest of."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable, Collection, Iterator
 from datetime import UTC, date, datetime, time, timedelta

@@ -8,6 +8,8 @@
 A note goes in the nearest object, so a reader that ignores unknown keys sees the same data as without it.
 """
 
+from __future__ import annotations
+
 import base64
 import json
 import re
