@@ -341,13 +341,14 @@ class Model:
         run.life.pausing = False
         return run.life.ending
 
-    def finish(self, lease, state, output, error, retention, held=(), cause=None):
+    def finish(self, lease, state, output, error, retention, held=(), cause=None, runs=()):
         signal, run = self._signal(lease)
         if not run or (run.life.ending == CANCELLING and state is not State.CANCELLED):
             return signal
         if state is not State.FAILED or _is_undone(run):
             self._put_back(run, held)
         self._end(run, state, (output, error), retention, cause)
+        self.create(runs)
         return Signal.GO
 
     def advance_cursor(self, key, expected, to, runs):

@@ -17,12 +17,13 @@ from flarestep.runtime._store import (
     Lease,
     LeasedRun,
     LongHistory,
+    NewRun,
     Progress,
     Signal,
     StepRow,
 )
 from flarestep.runtime.stores._builds import NAME_LENGTH, name_of_build
-from flarestep.runtime.stores.sql._requests import pause
+from flarestep.runtime.stores.sql._requests import create, pause
 from flarestep.runtime.stores.sql._rows import (
     END_RUN,
     ENDING_UNSEEN,
@@ -268,9 +269,10 @@ def finish(
     retention: int,
     held: Sequence[EventRow],
     cause: str | None,
+    runs: Sequence[NewRun] = (),
 ) -> Signal:
     values = (*ending_values(db, state, output, error, retention, cause), db.namespace, *lease)
-    if not held and db.execute(_END_PLAIN_RUN, values).rowcount:
+    if not (held or runs) and db.execute(_END_PLAIN_RUN, values).rowcount:
         db.announce(lease.id)
         return Signal.GO
     if (run := _held(db, lease)) is None:
@@ -280,4 +282,5 @@ def finish(
     if state is not State.FAILED or run.flags & UNDONE:
         put_back(db, run, held)
     end(db, run, state, output, error, retention, cause)
+    create(db, runs)
     return Signal.GO
