@@ -24,6 +24,7 @@ from flarestep.runtime.stores.sql.sqlite._schema import SQLITE_FORMAT, check_for
 _LOCK_PATIENCE_SECONDS = 5.0
 # While commits are quicker than this, a thread would cost more than it saves. A slower disk is kept off the loop.
 _QUICK_SECONDS = 0.0005
+_READS_PER_TURN = 16  # so that a caller who only reads cannot keep the loop to itself
 _writes = itemgetter(2)
 
 
@@ -38,7 +39,7 @@ class Connection(ForkAware):
         self._file: File | None = None
         self._opened_in = 0
         self._closed = False
-        self._commit_seconds = 0.0
+        self._commit_seconds, self._reads = 0.0, 0
         self._listeners = Listeners()
         self._bell = None if path == IN_MEMORY else Doorbell(path, namespace, self._listeners)
         self._batcher = Batcher(self.run, self._try_in_place)
@@ -74,6 +75,20 @@ class Connection(ForkAware):
         with self._lock:
             self._closed = True
             self._close_file()
+
+    def read(self, run_id: str) -> asyncio.Future[Any]:
+        """Reading a run takes less than a turn of the loop does, so most reads are answered at once."""
+        self._reads += 1
+        is_free = self._reads % _READS_PER_TURN and self._commit_seconds <= _QUICK_SECONDS and not self._is_inherited()
+        if is_free and self._lock.acquire(blocking=False):
+            try:
+                row = self._file and read_plainly(self._file.sqlite, self._namespace, run_id)
+            finally:
+                self._lock.release()
+            if row is not None:
+                (answer := asyncio.get_running_loop().create_future()).set_result(row)
+                return answer
+        return self.submit((read, (run_id,), False))
 
     def run(self, batch: Sequence[Transition]) -> Sequence[Any]:
         """Blocks. Gives a result or an error for each transition."""
@@ -160,8 +175,6 @@ class Connection(ForkAware):
                 self._note_commit(started)
                 file.checkpoint_if_due()
                 return [signal]
-        if len(batch) == 1 and batch[0][0] is read and (row := read_plainly(sqlite, self._namespace, *batch[0][1])):
-            return [row]
         changes = sqlite.total_changes
         will_write = any(map(_writes, batch))
         sqlite.execute("BEGIN IMMEDIATE" if will_write else "BEGIN")

@@ -44,7 +44,7 @@ def read_plainly(sqlite: sqlite3.Connection, namespace: str, run_id: str) -> Run
     """The commonest case of `read`, in one statement that checks the format too. None if this is another case."""
     try:
         rows = sqlite.execute(_READ_IF_CURRENT, (namespace, run_id)).fetchall()
-    except sqlite3.OperationalError:  # another format may have other columns
+    except (sqlite3.Error, ValueError):  # another format may have other columns, and `read` reports the rest
         return None
     return reads.run_row(rows[0][:-1]) if rows and rows[0][-1] is None else None
 

@@ -76,7 +76,7 @@ class SQLiteStore:
         return self._write(requests.create, runs)
 
     def read(self, run_id: str) -> Awaitable[RunRow | None]:
-        return self._read(queries.read, run_id)
+        return self._connection.read(run_id)
 
     def history(self, run_id: str) -> Awaitable[tuple[str, Sequence[StepRow]] | None]:
         return self._read(reads.history, run_id)
