@@ -126,10 +126,12 @@ class SandboxStore(SQLiteStore):
         retention: int = 0,
         held: Sequence[EventRow] = (),
         cause: str | None = None,
+        runs: Sequence[NewRun] = (),
     ) -> Signal:
         if state is State.COMPLETE and await self._replays_first(lease):
             return Signal.LOST
-        return await super().finish(lease, state, output, error, retention, held, cause)
+        self._note_dispatched(runs)
+        return await super().finish(lease, state, output, error, retention, held, cause, runs)
 
     async def continue_run(self, lease: Lease, envelope: str, held: Sequence[EventRow]) -> Signal:
         if await self._replays_first(lease):

@@ -233,9 +233,10 @@ class PostgresStore:
         retention: int = DEFAULT_RETENTION.usual,
         held: Sequence[EventRow] = (),
         cause: str | None = None,
+        runs: Sequence[NewRun] = (),
     ) -> Awaitable[Signal]:
         call = (lease, state, output, error, retention, held, cause)
-        return self._client.submit(_write_alone(*call)) if held else self._writes.submit(call)
+        return self._client.submit(_write_alone(*call, runs)) if held or runs else self._writes.submit(call)
 
     def cursors(self) -> Awaitable[Mapping[str, int]]:
         return self._read(upkeep.cursors)

@@ -198,8 +198,9 @@ class SQLiteStore:
         retention: int = DEFAULT_RETENTION.usual,
         held: Sequence[EventRow] = (),
         cause: str | None = None,
+        runs: Sequence[NewRun] = (),
     ) -> Awaitable[Signal]:
-        return self._write(worker.finish, lease, state, output, error, retention, held, cause)
+        return self._write(worker.finish, lease, state, output, error, retention, held, cause, runs)
 
     def cursors(self) -> Awaitable[Mapping[str, int]]:
         return self._read(upkeep.cursors)
