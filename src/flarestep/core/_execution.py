@@ -103,10 +103,10 @@ class Execution:
             await sleep_off_years(journal, key, lambda _: start - journal.engine.now())
             await asyncio.shield(journal.sleep_until(key, start))
         blocker = Blocker(journal, envelope.address, self._services)
-        if (alerts := self._registry.alerts) is not None and self._services.is_traced:
+        if (alerts := self._registry.alerts) is not None:
             from flarestep.core.calls._alerting import Alerting
 
-            alerting = Alerting(alerts, envelope, journal, self._services.adapter)
+            alerting = Alerting(alerts, envelope, journal, self._services)
             blocker.on_block = alerting.tell_of_block
             if (confirmed := await alerting.confirmed_payload()) is None:
                 return Outcome("null")

@@ -16,6 +16,7 @@ from flarestep.core.model._records import read_record, write_failure, write_reco
 from flarestep.core.model._status import RunStatus, State
 from flarestep.core.ports import Adapter, Postponed, StepCall, TryAgain
 from flarestep.core.replay._logging import LOGGER
+from flarestep.core.replay._services import Services
 from flarestep.core.replay.journal._call import marks_in
 from flarestep.core.replay.journal._journal import Journal
 from flarestep.core.sharing._permits import pause_after
@@ -40,12 +41,13 @@ async def try_to_dispatch(adapter: Adapter, alert: Envelope, about: RunAddress, 
 
 
 class Alerting:
-    def __init__(self, alerts: Alerts, envelope: Envelope, journal: Journal, adapter: Adapter) -> None:
-        self._alerts, self._envelope, self._journal, self._adapter = alerts, envelope, journal, adapter
+    def __init__(self, alerts: Alerts, envelope: Envelope, journal: Journal, services: Services) -> None:
+        self._alerts, self._envelope, self._journal, self._adapter = alerts, envelope, journal, services.adapter
+        self._is_a_check = not services.is_traced
 
     async def tell_of_block(self, block: StepKey, hold: Hold, explained_at: int) -> None:
         """`explained_at` sets it apart from a block under the same key before a restart."""
-        if not self._alerts.covers_block_of(self._envelope):
+        if self._is_a_check or not self._alerts.covers_block_of(self._envelope):
             return
         key, now = self._key_of_alert(block), self._journal.engine.now
 
@@ -72,6 +74,8 @@ class Alerting:
         """On Cloudflare a run cannot act once it has ended, so its alert waits for that. None for a false alarm."""
         envelope, now = self._envelope, self._journal.engine.now
         if envelope.name not in self._alerts.names or (certainty := Certainty.of(envelope)) is Certainty.KNOWN:
+            return envelope.payload_json
+        if self._is_a_check and not self._journal.is_done(_CONFIRMATION):
             return envelope.payload_json
 
         async def attempt(_number: int) -> str:
