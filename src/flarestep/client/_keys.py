@@ -1,6 +1,7 @@
 import os
 from typing import TYPE_CHECKING
 
+from flarestep.core.ports import BlobStore
 from flarestep.core.values._sealed import KEYS_VARIABLE
 
 if TYPE_CHECKING:
@@ -14,3 +15,11 @@ def host_keys(given: str | None = None) -> "Keyring | None":
     from flarestep.core.sealing._keyring import Keyring
 
     return Keyring(text)
+
+
+def sealed_blobs(blobs: BlobStore | None, keys: "Keyring | None") -> BlobStore | None:
+    if blobs is None or keys is None:
+        return blobs
+    from flarestep.core.sealing._blobs import SealedBlobs
+
+    return SealedBlobs(blobs, keys)

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from flarestep.client._batches import Results, creation_json, split_batches
 from flarestep.client._reply import REPEATABLE, UnconfirmedError
-from flarestep.client.cloudflare._instances import Change, Instance, InstanceAdapter, describe_instance
+from flarestep.client.cloudflare._instances import Change, Instance, InstanceAdapter
 from flarestep.client.cloudflare._wording import refusal_in
+from flarestep.cloudflare._keys import NO_SECRETS, worker_keys
 from flarestep.cloudflare._platform import platform, read_member
 from flarestep.cloudflare._subscription import Reading, has_started
 from flarestep.core.define._continuing import may_continue
@@ -18,6 +19,7 @@ from flarestep.core.model._envelope import Envelope, RunAddress
 from flarestep.core.model._refusals import has_ended, no_such_run
 from flarestep.core.model._skipped import may_have_skipped
 from flarestep.core.model._status import History, RunStatus, State
+from flarestep.core.model._unreadable import readable_history, readable_status
 from flarestep.core.ports import Action, Event
 from flarestep.core.sharing._port import Coordinator
 from flarestep.core.values._durations import wall_clock
@@ -36,7 +38,8 @@ class BindingAdapter(InstanceAdapter):
 
     With `binding_for`, each workflow's name picks its binding, or None if it has none. If the Worker has a
     coordinator, pass `coordinator=env.COORDINATOR`. Also pass its `registry`, which shows the workflows that never
-    continue as new, or every request about a run has to ask the coordinator where that is.
+    continue as new, or every request about a run has to ask the coordinator where that is. The encryption keys are
+    those of `env`, which by default is the Worker's own.
     """
 
     def __init__(
@@ -46,7 +49,9 @@ class BindingAdapter(InstanceAdapter):
         binding_for: Callable[[str], Any] | None = None,
         coordinator: Any = None,
         registry: Registry | None = None,
+        env: Any = None,
     ) -> None:
+        self.keys = worker_keys(platform.env_of(binding) if env is None else env)
         self._pick = binding_for or (lambda _workflow: binding)
         self._clock = wall_clock if binding is None else platform.clock_of(binding)
         self.coordinator: Coordinator | None = None
@@ -56,9 +61,14 @@ class BindingAdapter(InstanceAdapter):
             from flarestep.cloudflare.generations import _routing
 
             self.coordinator = DurableCoordinator(coordinator)
-            instances = BindingAdapter(binding, binding_for=binding_for)
+            instances = BindingAdapter(binding, binding_for=binding_for, env=NO_SECRETS)
+            instances.keys = self.keys
             instances.tell_parent = self.tell_parent  # type: ignore[method-assign]
             self._routing = _routing.Routing(instances, self.coordinator, partial(may_continue, registry))
+            if self.keys is not None:
+                from flarestep.core.sealing._streams import SealedStreams
+
+                self.coordinator = SealedStreams(self.coordinator, self.keys)
 
     def now(self) -> int:
         return self._clock()
@@ -76,16 +86,19 @@ class BindingAdapter(InstanceAdapter):
 
     # Runs, which may have generations.
 
-    async def create(self, envelopes: Sequence[Envelope]) -> list[bool | WorkflowError]:
+    async def _create(self, envelopes: Sequence[Envelope]) -> list[bool | WorkflowError]:
         return await (self._routing.create if self._routing else self.create_instances)(envelopes)
 
     async def status(self, run: RunAddress, wait_seconds: float = 0) -> RunStatus:
-        return (await (self._routing.look if self._routing else self._look)(run, wait_seconds=wait_seconds)).status
+        look = self._routing.look if self._routing else self._look
+        return readable_status((await look(run, wait_seconds=wait_seconds)).status)
 
     async def history(self, run: RunAddress) -> History:
-        return (await (self._routing.look if self._routing else self._look)(run, every_step=True)).history
+        look = self._routing.look if self._routing else self._look
+        return readable_history(run, (await look(run, every_step=True)).history)
 
     async def send_event(self, run: RunAddress, event_type: str, event: Event) -> None:
+        event = await self._sealed(run, event_type, event)
         await (self._routing.send_event if self._routing else super().send_event)(run, event_type, event)
 
     async def control(self, run: RunAddress, action: Action) -> None:
@@ -97,6 +110,8 @@ class BindingAdapter(InstanceAdapter):
                 "send_or_start needs a coordinator, and this Worker has none. Add the Coordinator class and its "
                 "binding, which `flarestep check` prints, and deploy."
             )
+        if (seal := self._seal_of(envelope.address)) is not None:
+            envelope, event = await seal.seal_envelope(envelope), await seal.seal_event(event_type, event)
         return await self._routing.send_or_start(envelope, event_type, event)
 
     # Instances.
@@ -160,7 +175,7 @@ class BindingAdapter(InstanceAdapter):
             if not finished:
                 facts = await _read_status(await self._instance(run) if wait_seconds else instance)
         facts["queued"] = reading.started_at
-        found = describe_instance(run, facts, reading.log, reading.params, self.now(), complete=reading.complete)
+        found = await self._describe(run, facts, reading.log, reading.params, complete=reading.complete)
         found = found._replace(is_certain=reading.is_certain)
         # Only the steps say why such a hold is there, and whether it still is, or why an event was passed over.
         needs_steps = any(hold.awaits_code for hold in found.status.holds)

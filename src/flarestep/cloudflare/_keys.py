@@ -7,6 +7,9 @@ from flarestep.core.values._sealed import KEYS_VARIABLE
 if TYPE_CHECKING:
     from flarestep.core.sealing._keyring import Keyring
 
+NO_SECRETS = object()
+"""The `env` of an adapter that passes on what others have sealed."""
+
 
 def worker_keys(env: Any) -> "Keyring | None":
     text = getattr(env, KEYS_VARIABLE, None)

@@ -2,6 +2,7 @@ import asyncio
 import dataclasses
 import logging
 import sys
+from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -11,6 +12,7 @@ from flarestep.client.cloudflare._marks import SUPERSEDED
 from flarestep.client.cloudflare._wording import TERMINATED, discards_steps, is_cpu_limit, may_be_fatal, refusal_in
 from flarestep.cloudflare._binding import BindingAdapter
 from flarestep.cloudflare._configured import Configured
+from flarestep.cloudflare._keys import worker_keys
 from flarestep.cloudflare._platform import platform, read_member, read_timestamp
 from flarestep.cloudflare._r2 import R2Blobs
 from flarestep.cloudflare.engine._calls import Calls, Reporter
@@ -22,6 +24,7 @@ from flarestep.core.define._continuing import continues
 from flarestep.core.define._registry import Registry
 from flarestep.core.model._envelope import Envelope
 from flarestep.core.model._failure import Failure
+from flarestep.core.model._holds import unreadable_key
 from flarestep.core.model._params import read_params, refuse_native_schedule
 from flarestep.core.model._status import State
 from flarestep.core.replay._interceptor import Outcome
@@ -31,9 +34,11 @@ from flarestep.core.values._durations import MINUTE, SECOND
 from flarestep.core.values._errors import InvalidInputError, NotFoundError
 from flarestep.core.values._json import dumps, loads, protect_output
 from flarestep.core.values._names import digest
+from flarestep.core.values._sealed import is_sealed
 from flarestep.protocol._items import SEND_READABLE_JSON
 
 if TYPE_CHECKING:
+    from flarestep.cloudflare.engine._opening import Opener
     from flarestep.cloudflare.generations._handover import Handover
 
 
@@ -61,7 +66,9 @@ class _Runner(Configured):
         except InvalidInputError as error:
             return await _fail(Failure.capture(error), self._reporter_of_unreadable(event, step))
         calls = Calls(step, journal)
-        calls.reporter = self._reporter(envelope, step, journal.instance)
+        journal.on_obstacle = calls.spoil
+        with suppress(InvalidInputError):  # the keys are malformed, and so nothing can be dispatched
+            calls.reporter = self._reporter(envelope, step, journal.instance)
         engine = CloudflareEngine(calls, self.max_steps)
         try:
             return await self._replay_until_done(envelope, calls, engine)
@@ -76,6 +83,7 @@ class _Runner(Configured):
             envelope = self._read_event(event)
             journal = Journal(envelope.address, partial(self._own_instance, envelope), step, read_timestamp(event))
             await journal.load()
+            envelope = await self._unseal(envelope, journal)
             if await journal.was_begun_by_version_1():
                 return envelope, journal
         except BaseException as error:
@@ -88,6 +96,24 @@ class _Runner(Configured):
         if envelope.origin not in (None, envelope.id):  # a later generation, which goes by the id of the first
             return dataclasses.replace(envelope, id=str(envelope.origin), salt=digest(salt, envelope.id)), journal
         return dataclasses.replace(envelope, salt=salt), journal
+
+    async def _unseal(self, envelope: Envelope, journal: Journal) -> Envelope:
+        try:
+            keys = worker_keys(self.env)
+        except InvalidInputError as error:  # a slip in a secret must not fail every run
+            LOGGER.error("%s", error)
+            journal.obstacle = unreadable_key("", "")
+            return envelope
+        if keys is not None:
+            from flarestep.cloudflare.engine._opening import Opener
+
+            journal.seal = Opener(keys, envelope.id)
+            if not journal.begun:
+                journal.seal.warn_of_clear("payload", envelope.payload_json)
+            envelope = await journal.seal.open_envelope(envelope)
+        if is_sealed(envelope.payload_json):
+            journal.note_sealed("", envelope.payload_json)
+        return envelope
 
     def _reporter(self, envelope: Envelope, step: Any, instance: Any) -> Reporter | None:
         if not isinstance(registry := getattr(self, "registry", None), Registry) or registry.alerts is None:
@@ -106,6 +132,10 @@ class _Runner(Configured):
         """Nothing that `run` can return or raise makes the engine call it again. So a spoiled replay is redone here."""
         for replays in count():
             try:
+                if calls.journal.obstacle is not None:
+                    from flarestep.cloudflare.engine._unreadable import stay_blocked
+
+                    return platform.fail_run(*await stay_blocked(calls, engine, calls.journal.obstacle))
                 if replays:
                     await platform.pause(calls.step, min(10 * 4**replays, MINUTE))
                     await engine.prepare_again()
@@ -126,7 +156,9 @@ class _Runner(Configured):
             handover = None  # the run has ended as far as the coordinator is concerned
         if handover is not None and await handover.is_superseded():
             return platform.parse_json(dumps(SUPERSEDED))
-        execution = Execution(self._registry(), envelope, engine, self._services(adapter), calls.tasks)
+        execution = Execution(
+            self._registry(), envelope, engine, self._services(adapter, calls.journal.seal), calls.tasks
+        )
         calls.seal = execution.seal
         workflow = execution.start(delay=True)
         calls.note_replay()
@@ -150,7 +182,7 @@ class _Runner(Configured):
                 # A live execution can get the same answers. If it returned, the instance would count as complete.
                 return platform.fail_run("Error", TERMINATED)
             if workflow.done() and not workflow.cancelled() and not calls.is_undoing:
-                return await self._finish(workflow.result(), adapter, envelope, calls.reporter)
+                return await self._finish(workflow.result(), adapter, envelope, calls)
             halt = calls.halted.result()
             if discards_steps(halt.message):
                 engine.cancel_bodies()
@@ -218,19 +250,19 @@ class _Runner(Configured):
             "name that its [[workflows]] entry in wrangler.toml gives."
         )
 
-    def _services(self, adapter: BindingAdapter) -> Services:
+    def _services(self, adapter: BindingAdapter, seal: "Opener | None") -> Services:
         bucket = getattr(self.env, self.blobs_binding, None)
-        return Services(adapter, self.env, None if bucket is None else R2Blobs(bucket), is_crash=is_cpu_limit)
+        services = Services(adapter, self.env, None if bucket is None else R2Blobs(bucket), is_crash=is_cpu_limit)
+        return services if seal is None else seal.adapt(services)
 
-    async def _finish(
-        self, outcome: Outcome, adapter: BindingAdapter, envelope: Envelope, reporter: Reporter | None
-    ) -> Any:
+    async def _finish(self, outcome: Outcome, adapter: BindingAdapter, envelope: Envelope, calls: Calls) -> Any:
         if outcome.next_payload_json is not None:
             return platform.parse_json(dumps(SUPERSEDED))
         await adapter.tell_parent(envelope)
         if outcome.failure is not None:
-            return await _fail(outcome.failure, reporter)
-        return platform.parse_json(protect_output(outcome.output_json or "null"))
+            return await _fail(outcome.failure, calls.reporter, calls.journal.seal)
+        output, seal = outcome.output_json or "null", calls.journal.seal
+        return platform.parse_json(protect_output(output) if seal is None else await seal.protect_output(output))
 
 
 class WorkflowEntrypoint(_Runner, platform.WorkflowBase):  # type: ignore[misc]
@@ -254,12 +286,12 @@ async def _as_a_failure(workflow: asyncio.Task[Outcome], engine: CloudflareEngin
     return Outcome(failure=Failure("UndoInterrupted", message))
 
 
-async def _fail(failure: Failure, reporter: Reporter | None) -> Any:
+async def _fail(failure: Failure, reporter: Reporter | None, seal: "Opener | None" = None) -> Any:
     if reporter is not None:
         await reporter.tell_of_end(State.FAILED, failure)
     # The engine treats an error of this name, or a message that starts with it, in a way of its own.
     name = "Error" if failure.type == "NonRetryableError" else failure.type
-    message = failure.to_message()
+    message = (failure if seal is None else await seal.seal_failure(failure)).to_message()
     return platform.fail_run(name, f"The run failed: {message}" if message.startswith("NonRetryableError") else message)
 
 

@@ -9,10 +9,11 @@ import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from flarestep.client._joining import NO_SHARED_DATABASE
-from flarestep.core.model._answers import LOOK_AGAIN
+from flarestep.client._keys import host_keys
+from flarestep.core.model._answers import LOOK_AGAIN, is_nudge
 from flarestep.core.model._envelope import Envelope, RunAddress
 from flarestep.core.model._failure import Failure
 from flarestep.core.model._holds import read_holds
@@ -31,20 +32,27 @@ from flarestep.core.model._status import (
     StepWindow,
 )
 from flarestep.core.model._unread import UnreadEvent
+from flarestep.core.model._unreadable import readable_history, readable_status
 from flarestep.core.model.finding._labels import KEY_TAG, ids_named_by, read_labels
 from flarestep.core.model.finding._overview import CountRow, Counts, Overview
 from flarestep.core.ports import Action, Event, make_event
 from flarestep.core.replay._current import CURRENT, CurrentStep
+from flarestep.core.sharing._port import Coordinator
 from flarestep.core.values._durations import from_epoch_millis
 from flarestep.core.values._errors import WorkflowError, conflict, unsupported
 from flarestep.core.values._json import loads
+from flarestep.core.values._sealed import SealedError, is_sealed
 from flarestep.runtime._coordinator import StoreCoordinator
 from flarestep.runtime._database import Producer, database_of
 from flarestep.runtime._formats import fresh_salt, new_run, read_delivery, read_envelope, retry_note, write_event
+from flarestep.runtime._key_use import KeyUse
 from flarestep.runtime._libraries import reach
 from flarestep.runtime._open import OpenStore, open_store
-from flarestep.runtime._store import Progress, RunRow, StepRow, StoreUnavailableError, Verdict
+from flarestep.runtime._store import Progress, RunRow, StepRow, Store, StoreUnavailableError, Verdict
 from flarestep.runtime._topics import Topics
+
+if TYPE_CHECKING:
+    from flarestep.core.sealing._keyring import Keyring
 
 _RUNS_PER_TRANSITION = 500  # a larger batch would keep workers from the store for too long
 _MOST_OF_ONE_KEY = 1000
@@ -53,16 +61,28 @@ _OVERDUE_MILLIS = 1000  # a run that has been due for less is just on its way to
 
 
 class StoreAdapter:
-    def __init__(self, opened: OpenStore) -> None:
-        self._store = opened.store
-        self._producer: Producer = opened.store
+    def __init__(self, opened: OpenStore, keys: Keyring | None = None) -> None:
+        self._store, self.keys = opened.store, keys
+        self.key_use = KeyUse(opened.store, keys)
         self._release: Callable[[], None] | None = opened.release
         self._topics = Topics(opened.store)
-        self.coordinator = StoreCoordinator(opened.store, self._topics)
+        self.coordinator: Coordinator = StoreCoordinator(opened.store, self._topics)
+        if keys is not None:
+            from flarestep.core.sealing._streams import SealedStreams
+            from flarestep.runtime.sealing._store import sealed_store
+
+            self._store, self.coordinator = sealed_store(opened.store, keys), SealedStreams(self.coordinator, keys)
+        self._producer: Producer = self._store
+
+    @property
+    def store(self) -> Store:
+        """The one that seals and opens, if there are keys."""
+        return self._store
 
     @classmethod
-    def open(cls, url: str, *, namespace: str | None = None) -> StoreAdapter:
-        return cls(open_store(url, namespace))
+    def open(cls, url: str, *, namespace: str | None = None, encryption_keys: str | None = None) -> StoreAdapter:
+        keys = host_keys(encryption_keys)
+        return cls(open_store(url, namespace), keys)
 
     def now(self) -> int:
         return self._store.now()
@@ -78,16 +98,18 @@ class StoreAdapter:
             raise unsupported(NO_SHARED_DATABASE)
         joined = copy.copy(self)
         joined._producer = database.join(await reach(transaction))
+        joined.key_use = self.key_use.within_transaction()
         return joined
 
     async def create(self, envelopes: Sequence[Envelope]) -> list[bool | WorkflowError]:
         results: list[bool | WorkflowError] = []
         starter_id = step.envelope.id if isinstance(step := CURRENT.get(), CurrentStep) else None
         try:
+            await self.key_use.check()
             for first in range(0, len(envelopes), _RUNS_PER_TRANSITION):
                 batch = envelopes[first : first + _RUNS_PER_TRANSITION]
                 results += await self._producer.create([new_run(each, fresh_salt(), starter_id) for each in batch])
-        except StoreUnavailableError as error:
+        except (StoreUnavailableError, SealedError) as error:
             results += [error] * (len(envelopes) - len(results))
         return results
 
@@ -104,14 +126,14 @@ class StoreAdapter:
 
     async def status(self, run: RunAddress, wait_seconds: float = 0) -> RunStatus:
         if wait_seconds <= 0:
-            return (await self._describe([await self._read(run)]))[0]
+            return readable_status((await self._describe([await self._read(run)]))[0])
         loop = asyncio.get_running_loop()
         deadline = loop.time() + wait_seconds
         while True:
             with self._topics.listening(run.instance_id) as heard_or:
                 row = await self._read(run)
                 if (status := _status(row)).settled:
-                    return status
+                    return readable_status(status)
                 if loop.time() >= deadline:
                     return (await self._describe([row]))[0]
                 await heard_or(deadline)
@@ -119,21 +141,24 @@ class StoreAdapter:
     async def history(self, run: RunAddress) -> History:
         if (found := await self._store.history(run.instance_id)) is None:
             raise no_such_run(run)
-        return History([_step_info(row) for row in found[1]], read_envelope(run.instance_id, found[0]))
+        steps = [_step_info(row) for row in found[1]]
+        return readable_history(run, History(steps, read_envelope(run.instance_id, found[0])))
 
     async def history_page(self, run: RunAddress, window: StepWindow) -> History:
         if (page := await self._store.history_page(run.instance_id, window)) is None:
             raise no_such_run(run)
         steps, envelope = [_step_info(row) for row in page.steps], read_envelope(run.instance_id, page.envelope)
-        return History(
-            steps, envelope, cursor=str(page.steps[-1].position) if page.has_more else None, total=page.total
-        )
+        cursor = str(page.steps[-1].position) if page.has_more else None
+        return readable_history(run, History(steps, envelope, cursor=cursor, total=page.total))
 
     async def send_event(self, run: RunAddress, event_type: str, event: Event) -> None:
+        if not is_nudge(event_type, event.json):
+            await self.key_use.check()
         data = write_event(event, self.now())
         _enforce(await self._producer.post_event(run.instance_id, event_type, event.id, data), run, "take an event")
 
     async def send_or_start(self, envelope: Envelope, event_type: str, event: Event) -> bool:
+        await self.key_use.check()
         run = new_run(envelope, fresh_salt())
         return await self._producer.send_or_start(run, event_type, event.id, write_event(event, self.now()))
 
@@ -161,7 +186,9 @@ class StoreAdapter:
         while (row := await self._read(run)).state is State.FAILED:
             found = await self._store.history(run.instance_id)
             if found is not None and row == await self._read(run):  # so the steps and the error are of one failure
-                return await self._store.retry(run.instance_id, retry_note(found[1], _status(row).error, self.now()))
+                return await self._store.retry(
+                    run.instance_id, retry_note(found[1], readable_status(_status(row)).error, self.now())
+                )
         return Verdict.NOT_FAILED
 
     async def _started_runs_untracked(self, run: RunAddress) -> bool:
@@ -246,7 +273,9 @@ def _step_info(row: StepRow) -> StepInfo:
     step.wake_at, step.side_effect, step.undoable = _time(row.wake_at), row.claimed, row.undoable
     if row.progress is Progress.DONE:
         step.state = "complete"
-    if kind == "wait":
+    if is_sealed(row.data):
+        step.record = row.data
+    elif kind == "wait":
         if delivery := read_delivery(row):
             step.output_json, step.event_id = delivery.event.json, delivery.event.id
             step.sent_at = _time(delivery.sent_at)

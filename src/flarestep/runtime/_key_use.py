@@ -1,5 +1,6 @@
 """A store's note of the keys that have written to it, by which a process without any knows to keep out."""
 
+import copy
 from typing import TYPE_CHECKING
 
 from flarestep.core.sharing._cell import Cell, Request
@@ -35,6 +36,14 @@ class KeyUse:
         self._known_until = 0
         self.is_locked_out = False
         """The store is encrypted, and this process has no keys."""
+
+    def within_transaction(self) -> "KeyUse":
+        """One that writes no note, which on SQLite would wait for the application's own lock."""
+        if self._writing_key is None:
+            return self
+        silent = copy.copy(self)
+        silent._writing_key = None
+        return silent
 
     @property
     def is_stale(self) -> bool:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from flarestep.client._async_client import AsyncClient
 from flarestep.client._async_run import AsyncRun
+from flarestep.client._keys import host_keys, sealed_blobs
 from flarestep.core.define._registry import Registry
 from flarestep.core.define._workflow import Workflow
 from flarestep.core.replay._logging import LOGGER
@@ -43,6 +44,7 @@ class Runtime:
     `concurrency` bounds the runs that execute at once; a sleeping or waiting run does not count. `lease` is how long
     the runs of a dead worker stay leased to it. Finished runs are deleted after `retention`, and failed ones after
     `dead_letter_retention`. `blobs` is a folder or `s3://bucket/prefix` for values over 1 MiB. `env` becomes `ctx.env`.
+    `encryption_keys` defaults to `FLARESTEP_ENCRYPTION_KEYS`.
     `metrics` is a port, or `host:port`, on which `serve` answers Prometheus.
     """
 
@@ -58,6 +60,7 @@ class Runtime:
         dead_letter_retention: Duration = "30 days",
         blobs: PrunableBlobs | str | os.PathLike[str] | None = None,
         env: Any = None,
+        encryption_keys: str | None = None,
         metrics: int | str | None = None,
     ) -> None:
         check_count(concurrency, "concurrency")
@@ -72,25 +75,26 @@ class Runtime:
             from flarestep.runtime.metrics import _endpoint
 
             self._metrics = _endpoint.MetricsEndpoint(metrics, self.registry.names)
-        opened = open_store(store, namespace)
-        self.store = opened.store
-        self.client = AsyncClient(StoreAdapter(opened))
+        keys = host_keys(encryption_keys)
+        adapter = StoreAdapter(open_store(store, namespace), keys)
+        self.store, self.client = adapter.store, AsyncClient(adapter)
         blob_store = open_blobs(blobs, self.store.namespace)
         self._threads = Threads()
         services = Services(
             self.client.adapter,
             env,
-            blob_store,
+            sealed_blobs(blob_store, keys),
             self._threads.run_step,
             wakes_runs=True,
             has_database=database_of(self.store) is not None,
             build=build_of(self.registry),
+            is_encrypted=keys is not None,
         )
         if self._metrics is not None:
             services = dataclasses.replace(services, interceptor=self._metrics.watch_work())
         self._deployment = Deployment(self.registry, services)
-        self._worker = Worker(self.store, self._deployment, concurrency, lease_millis, kept)
-        self._scheduler = Scheduler(self.store, self.registry)
+        self._worker = Worker(self.store, self._deployment, concurrency, lease_millis, kept, adapter.key_use)
+        self._scheduler = Scheduler(self.store, self.registry, adapter.key_use)
         self._pruner = Pruner(self.store, blob_store, kept)
         self._presence = Presence(self.store, self.registry, kept)
         self._working: asyncio.Future[None] | None = None

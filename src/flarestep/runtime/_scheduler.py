@@ -15,6 +15,7 @@ from flarestep.core.model._envelope import Envelope
 from flarestep.core.values._durations import MINUTE
 from flarestep.core.values._names import digest
 from flarestep.runtime._formats import fresh_salt, new_run
+from flarestep.runtime._key_use import KeyUse
 from flarestep.runtime._store import Store
 
 # A version that leaves a time unserved for this long, while another goes on, has been replaced and is not merely late.
@@ -22,8 +23,8 @@ _REPLACED_AFTER_MILLIS = 5 * MINUTE
 
 
 class Scheduler:
-    def __init__(self, store: Store, registry: Registry) -> None:
-        self._store = store
+    def __init__(self, store: Store, registry: Registry, key_use: KeyUse | None = None) -> None:
+        self._store, self._key_use = store, key_use
         self._schedules = [(workflow, cron) for workflow in registry for cron in workflow.crons]
         self._cursors: dict[str, int] = {}
 
@@ -53,6 +54,8 @@ class Scheduler:
         while move := _next_move(cron, cursor, rival, now := self._store.now()):
             to, occurrences = move
             due = [cron_envelope(workflow, cron, occurrence, now) for occurrence in occurrences]
+            if due and self._key_use is not None:
+                await self._key_use.check()
             cursor = await self._store.advance_cursor(key, cursor, to, [new_run(each, fresh_salt()) for each in due])
             if due and cursor == to:
                 self._cursors[key] = to

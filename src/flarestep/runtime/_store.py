@@ -195,6 +195,8 @@ class LeasedRun(NamedTuple):
     """Leases that have run out since a step was last done."""
     ending: str | None
     pausing: bool
+    digest_key: str = ""
+    """That of an encrypted run, which is given where its envelope is opened."""
 
 
 class LeasedRuns(NamedTuple):

@@ -3,9 +3,10 @@
 import asyncio
 import dataclasses
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import count
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from flarestep.client.cloudflare._closing import errand_id
 from flarestep.client.cloudflare._marks import ALL_UNDONE, SUPERSEDED, steps_used_at
@@ -20,12 +21,18 @@ from flarestep.core.model._params import read_params
 from flarestep.core.model._refusals import has_been_undone, has_ended, has_not_failed, would_repeat_effects
 from flarestep.core.model._skipped import skipped_among
 from flarestep.core.model._status import DELAYED_START, History, RunStatus, State, StepInfo
+from flarestep.core.model._unreadable import readable_history, readable_status
 from flarestep.core.model._wire import read_error, read_time
 from flarestep.core.ports import Action, Event, make_event
 from flarestep.core.values._durations import to_epoch_millis, wall_clock
 from flarestep.core.values._errors import InvalidInputError, SendError, WorkflowError, conflict
 from flarestep.core.values._json import dumps, loads, unwrap_exact, wrap_exact
 from flarestep.core.values._names import child_event_type, to_cloudflare_name
+from flarestep.core.values._sealed import SealedError, is_sealed, unreadable
+
+if TYPE_CHECKING:
+    from flarestep.client.cloudflare._sealing import InstanceSeal
+    from flarestep.core.sealing._keyring import Keyring
 
 Change: TypeAlias = Literal["pause", "resume", "terminate", "restart"]
 
@@ -134,6 +141,12 @@ def event_payload(event: Event) -> str:
 
 
 class InstanceAdapter(ABC):
+    keys: "Keyring | None" = None
+
+    @abstractmethod
+    async def _create(self, envelopes: Sequence[Envelope]) -> list[bool | WorkflowError]:
+        """They are sealed already."""
+
     @abstractmethod
     async def _look(self, run: RunAddress, *, wait_seconds: float = 0, every_step: bool = False) -> Instance:
         """Without `every_step`, the history may hold only sleeps, waits and undos."""
@@ -152,13 +165,38 @@ class InstanceAdapter(ABC):
     def now(self) -> int:
         return wall_clock()
 
+    def _seal_of(self, run: RunAddress) -> "InstanceSeal | None":
+        if self.keys is None:
+            return None
+        from flarestep.client.cloudflare._sealing import InstanceSeal
+
+        return InstanceSeal(self.keys, run.instance_id)
+
+    async def _sealed(self, run: RunAddress, event_type: str, event: Event) -> Event:
+        return event if (seal := self._seal_of(run)) is None else await seal.seal_event(event_type, event)
+
+    async def _describe(
+        self, run: RunAddress, facts: dict[str, Any], log: StepLog, params: Any, *, complete: bool
+    ) -> Instance:
+        if (seal := self._seal_of(run)) is not None:
+            params = await seal.open_all(facts, log.entries, params, self.now())
+        return describe_instance(run, facts, log, params, self.now(), complete=complete)
+
+    async def create(self, envelopes: Sequence[Envelope]) -> list[bool | WorkflowError]:
+        if self.keys is None:
+            return await self._create(envelopes)
+        from flarestep.client.cloudflare._sealing import create_sealed
+
+        return await create_sealed(self.keys, envelopes, self._create)
+
     async def status(self, run: RunAddress, wait_seconds: float = 0) -> RunStatus:
-        return (await self._look(run, wait_seconds=wait_seconds)).status
+        return readable_status((await self._look(run, wait_seconds=wait_seconds)).status)
 
     async def history(self, run: RunAddress) -> History:
-        return (await self._look(run, every_step=True)).history
+        return readable_history(run, (await self._look(run, every_step=True)).history)
 
     async def send_event(self, run: RunAddress, event_type: str, event: Event) -> None:
+        event = await self._sealed(run, event_type, event)
         await self._post_event(run, to_cloudflare_name(event_type), event_payload(event))
 
     async def tell_parent(self, child: Envelope | None) -> None:
@@ -183,11 +221,20 @@ class InstanceAdapter(ABC):
         if state.finished or instance.is_undoing:
             raise has_ended(run, "be cancelled" if action is Action.CANCEL else f"be {action}d")
         if action is Action.CANCEL:
+            await self._check_undos_can_run(run, instance)
             await self._terminate(run)
             return await self.tell_parent(instance.history.envelope)
         if action is Action.PAUSE:
             return await self._pause(run, instance)
         return await self._resume(run, instance)
+
+    async def _check_undos_can_run(self, run: RunAddress, instance: Instance) -> None:
+        """The engine runs a rollback once, and undos that cannot read their steps' results would be lost."""
+        why = next((hold.reason for hold in instance.status.holds if hold.is_unreadable), None)
+        if (envelope := instance.history.envelope) is not None and is_sealed(envelope.payload_json):
+            why = str(unreadable("Its payload", envelope.payload_json))
+        if why is not None and any(step.undoable for step in (await self._look(run, every_step=True)).history.steps):
+            raise SealedError(f"The {run} cannot be cancelled while its undos cannot read its data. {why}")
 
     async def _resume(self, run: RunAddress, instance: Instance) -> None:
         holds = [hold for hold in instance.status.holds if hold.blocks]

@@ -13,11 +13,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flarestep.client._batches import Results, creation_json, send_batches
+from flarestep.client._keys import host_keys
 from flarestep.client._reply import REPEATABLE, Reply, UnconfirmedError
 from flarestep.client._transport import DEFAULT_RETRY, Transport, path_segment
 from flarestep.client.cloudflare._allowance import allowance_of
 from flarestep.client.cloudflare._closing import is_errand_id
-from flarestep.client.cloudflare._instances import Change, Instance, InstanceAdapter, describe_instance
+from flarestep.client.cloudflare._instances import Change, Instance, InstanceAdapter
 from flarestep.client.cloudflare._marks import is_generation_id, split_receipt, without_occurrence
 from flarestep.client.cloudflare._step_log import StepLog
 from flarestep.client.cloudflare._wording import refusal_in
@@ -59,7 +60,8 @@ class RestAdapter(InstanceAdapter):
     """Creates and controls instances through Cloudflare's API, with no dispatch Worker in between.
 
     `workflow` is the `name` under `[[workflows]]`, or a function from a flarestep workflow's name to it. The other
-    defaults come from `CLOUDFLARE_ACCOUNT_ID`, `CLOUDFLARE_API_TOKEN` and `CLOUDFLARE_API_BASE_URL`.
+    defaults come from `CLOUDFLARE_ACCOUNT_ID`, `CLOUDFLARE_API_TOKEN`, `CLOUDFLARE_API_BASE_URL` and
+    `FLARESTEP_ENCRYPTION_KEYS`.
     """
 
     def __init__(
@@ -72,7 +74,9 @@ class RestAdapter(InstanceAdapter):
         timeout: Duration = 30,
         retry: Retry = DEFAULT_RETRY,
         transport: httpx.AsyncBaseTransport | None = None,
+        encryption_keys: str | None = None,
     ) -> None:
+        self.keys = host_keys(encryption_keys)
         account = _setting(account_id, "CLOUDFLARE_ACCOUNT_ID", "account_id")
         if not re.fullmatch(r"[\w-]+", account, re.ASCII):
             raise InvalidInputError("The Cloudflare account id is malformed. Copy it from `wrangler whoami`.")
@@ -114,7 +118,7 @@ class RestAdapter(InstanceAdapter):
             reply = reply._replace(status=500)
         raise self._http.refusal(reply, reason, hint, resend=resend)
 
-    async def create(self, envelopes: Sequence[Envelope]) -> list[bool | WorkflowError]:
+    async def _create(self, envelopes: Sequence[Envelope]) -> list[bool | WorkflowError]:
         results: Results = {}
         firsts: dict[tuple[str, str], int] = {}
         repeats: dict[int, int] = {}
@@ -182,7 +186,7 @@ class RestAdapter(InstanceAdapter):
                 _log_step(log, entry)
             facts["output"] = _decoded(facts.get("output"))
             complete = complete and all(entry["output"] is not None for entry in cut)
-            found = describe_instance(run, facts, log, facts.get("params"), self.now(), complete=complete)
+            found = await self._describe(run, facts, log, facts.get("params"), complete=complete)
         if found.status.settled:  # the next wait for it starts afresh
             self._polls.pop(run, None)
         return found

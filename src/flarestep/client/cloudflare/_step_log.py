@@ -1,6 +1,7 @@
 """Builds a history out of the entries in an instance's log."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from flarestep.client.cloudflare import _closing as closing
@@ -34,6 +35,11 @@ class StepLog:
         if not step.attempts:
             step.error = read_error(error) if error else None
             step.state = "waiting" if error else "running"
+
+    @property
+    def entries(self) -> Iterable[StepInfo]:
+        """As they were logged, marks included."""
+        return self._steps.values()
 
     @property
     def _last_begun(self) -> StepInfo | None:

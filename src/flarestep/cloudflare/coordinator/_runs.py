@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from flarestep.cloudflare._binding import BindingAdapter
+from flarestep.cloudflare._keys import NO_SECRETS
 from flarestep.cloudflare.generations._mail import key_of
 from flarestep.cloudflare.generations._requests import Locate
 from flarestep.core.model._envelope import Envelope, RunAddress
@@ -37,7 +38,7 @@ class Runs:
             raise SendError(
                 f'The coordinator finds no Workflow binding for "{workflow}". Run flarestep check.', retryable=True
             )
-        return [BindingAdapter(binding) for binding in bindings]
+        return [BindingAdapter(binding, env=NO_SECRETS) for binding in bindings]
 
     async def _wherever_it_is(self, run: RunAddress, call: Callable[[BindingAdapter], Awaitable[T]]) -> T:
         for adapter in self._adapters(run.workflow):

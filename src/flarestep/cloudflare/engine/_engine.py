@@ -24,6 +24,7 @@ from flarestep.core.ports import Delivery, Entry, Event, HeldEvent, StepCall, St
 from flarestep.core.values._durations import LONGEST, SECOND
 from flarestep.core.values._json import is_wrapped, loads
 from flarestep.core.values._names import digest, to_cloudflare_name
+from flarestep.core.values._sealed import is_sealed
 
 
 class EventWatcher(Protocol):
@@ -228,8 +229,9 @@ class CloudflareEngine:
         def arrived(event: Any) -> None:
             if platform.is_nothing(event):
                 self._calls.note_rebuilding()
+            elif is_sealed((read := event if isinstance(event, Delivery) else _read_delivery(event)).event.json):
+                self._journal.note_sealed(name, read.event.json)
             else:
-                read = _read_delivery(event)
                 delivery.set_result(watched(read) if watched else read)
 
         def is_timeout(error: str, message: str) -> bool:
@@ -252,7 +254,10 @@ class CloudflareEngine:
     def _begin_wait(self, name: str, event_type: str, timeout_millis: int) -> Any:
         # Cloudflare's shortest wait is a second, and it reads 0 as a day. The first timeout given for a name holds.
         options = {"type": event_type, "timeout": min(max(timeout_millis, SECOND), LONGEST)}
-        return self._step.waitForEvent(name, platform.js_object(options))
+        answer, seal = self._step.waitForEvent(name, platform.js_object(options)), self._journal.seal
+        if seal is None:
+            return answer
+        return seal.delivery_from(answer, event_type, _read_delivery, not self._journal.is_done(f"wait:{name}"))
 
 
 def _has_whole_timeout(wait: str) -> bool:

@@ -4,19 +4,24 @@ from collections.abc import Awaitable, Callable, Container
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from flarestep.client.cloudflare import _closing as closing
 from flarestep.client.cloudflare._marks import CLAIM_MARK, Origin, origin_of, steps_used_at, without_occurrence
 from flarestep.cloudflare._feed import LogEvent, answer_of, open_feed, read_until
 from flarestep.cloudflare._platform import platform
 from flarestep.core.model._envelope import RunAddress
-from flarestep.core.model._keys import Kind
+from flarestep.core.model._holds import unreadable_key
+from flarestep.core.model._keys import Kind, StepKey
 from flarestep.core.model._packing import unpack
 from flarestep.core.ports import Entry
 from flarestep.core.replay._logging import LOGGER
-from flarestep.core.values._durations import MINUTE, SECOND
+from flarestep.core.values._durations import HOUR, MINUTE, SECOND
 from flarestep.core.values._errors import WorkflowError
+from flarestep.core.values._sealed import is_sealed, key_id_of
+
+if TYPE_CHECKING:
+    from flarestep.cloudflare.engine._opening import Opener
 
 T = TypeVar("T")
 
@@ -81,6 +86,10 @@ class Journal:
         self.has_rollback_begun = False
         """The engine does not hold a later execution to that, and would let it go on."""
         self.retries = 0
+        self.seal: Opener | None = None
+        self.obstacle: StepKey | None = None
+        """The key of the hold that the run needs, once some of its data has proved unreadable."""
+        self.on_obstacle: Callable[[], None] = lambda: None
         self._hidden: set[str] = set()
         self._records: dict[str, str] = {}
         self._cursor: int | None = None  # where the past seemed to end when it was first read
@@ -164,12 +173,33 @@ class Journal:
                     entries[f"step:{name}"] = Entry("step", name, False, True)
             elif not (begun.never_ran or (begun.kind == "sleep" and steps_used_at(begun.name) is not None)):
                 record = self._records.get(call_id) if with_records and begun.done else None
+                if record is not None and is_sealed(record):
+                    await self._refuse(begun.name, record)
                 undoable = begun.origin == "undoable"
                 entries[call_id] = Entry(begun.kind, begun.name, begun.done, call_id in entries, undoable, record)
         return list(entries.values())
 
     async def record(self, name: str) -> str:
         """That of a step or a claim which is known to have ended."""
+        return await self._refuse(name, record) if is_sealed(record := await self._stored(name)) else record
+
+    async def record_in(self, name: str, output: str) -> str:
+        """The record of a step whose output the engine has given."""
+        return await self._refuse(name, record) if is_sealed(record := await self._unpack(name, output)) else record
+
+    def note_sealed(self, name: str, text: str) -> None:
+        self.obstacle = self.obstacle or unreadable_key(name, key_id_of(text))
+        self.on_obstacle()
+
+    async def _refuse(self, name: str, text: str) -> NoReturn:
+        self.note_sealed(name, text)
+        while True:
+            await platform.pause(self._step, HOUR)
+
+    async def _unpack(self, name: str, output: str) -> str:
+        return unpack(output) if self.seal is None else await self.seal.unpack(name, output)
+
+    async def _stored(self, name: str) -> str:
         if f"step:{name}" not in self._records:
             await self._load_records(f"step:{name}")
         return self._records[f"step:{name}"]
@@ -180,7 +210,7 @@ class Journal:
             return any(begun.origin == "version 1" for begun in steps)
         # A log that leaves out the steps' settings still has their records.
         first = next((begun for begun in steps if begun.done), None)
-        return first is not None and (await self.record(first.name)).startswith(_VERSION_1_RECORD)
+        return first is not None and (await self._stored(first.name)).startswith(_VERSION_1_RECORD)
 
     async def is_whole(self, step: str, attempt: int, asked: Container[str]) -> bool:
         """Whether the first reading missed nothing. That is exact, given the first attempt of this execution.
@@ -222,7 +252,7 @@ class Journal:
             while True:
                 for event in events:
                     if (call_id := f"step:{without_occurrence(event['stepName'])}") in wanted:
-                        self._records[call_id] = unpack(event["output"])
+                        self._records[call_id] = await self._unpack(call_id.removeprefix("step:"), event["output"])
                         wanted.remove(call_id)
                 if not wanted:
                     return

@@ -22,7 +22,6 @@ from flarestep.cloudflare.engine._attempts import MOST_RETRIES, Attempts, OpenSt
 from flarestep.cloudflare.engine._calls import Calls
 from flarestep.cloudflare.engine._journal import Begun
 from flarestep.core.model._failure import Failure, cancelled_with
-from flarestep.core.model._packing import unpack
 from flarestep.core.model._records import has_result
 from flarestep.core.model._status import State
 from flarestep.core.ports import Postponed, TryAgain, UndoCall, UndoFailed
@@ -37,8 +36,8 @@ CATCHING_UP_SECONDS = 300
 class _Undo:
     """One step's undo. A call that the engine has timed out goes on, and the next one waits its turn behind it."""
 
-    def __init__(self, step: OpenStep, platform_step: Any) -> None:
-        self._step, self._platform_step = step, platform_step
+    def __init__(self, step: OpenStep, calls: Calls) -> None:
+        self._step, self._platform_step, self._journal = step, calls.step, calls.journal
         self._turn = asyncio.Lock()
         self._attempts = self._pause_left = 0
         self._last_failure: TryAgain | None = None
@@ -48,7 +47,7 @@ class _Undo:
         async with self._turn:
             if (body := self._step.body) is not None:
                 await asyncio.wait([body])
-            record = unpack(output) if output else self._step.record
+            record = await self._journal.record_in(self._step.name, output) if output else self._step.record
             if self._is_done or not undo.applies(record):
                 return
             await self._serve_delay()
@@ -150,7 +149,7 @@ class Rollbacks:
 
     async def _undo(self, step: OpenStep, output: str | None = None) -> None:
         if (undo := _undo_of(step)) is not None:
-            own = self._undos.setdefault(step.name, _Undo(step, self._calls.step))
+            own = self._undos.setdefault(step.name, _Undo(step, self._calls))
             await asyncio.Task(own.attempt(undo, output), loop=self._calls.loop, context=step.context.copy())
 
     async def _undo_the_rest(self, own: Begun, older: list[Begun]) -> None:

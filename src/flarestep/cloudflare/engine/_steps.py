@@ -18,6 +18,7 @@ from flarestep.core.model._records import write_record
 from flarestep.core.ports import StepCall, StepFuture
 from flarestep.core.values._durations import MINUTE
 from flarestep.core.values._json import dumps, loads
+from flarestep.core.values._sealed import is_sealed
 
 _MAX_UNFIRED = 4096
 
@@ -58,7 +59,8 @@ class Steps:
             self._do(call, context, claim, record.set_result)
 
         claim = StepCall(call.name + CLAIM_MARK, make_claim, 1, MINUTE, may_wait=call.before_claim is not None)
-        return self._do(claim, context, None, claimed, None if claim.may_wait else partial(self._make_claim, call))
+        takes_time = claim.may_wait or self._calls.journal.seal is not None
+        return self._do(claim, context, None, claimed, None if takes_time else partial(self._make_claim, call))
 
     def _make_claim(self, call: StepCall) -> str:
         claim = write_record("value", dumps([os.urandom(16).hex(), call.fingerprint]), self._calls.now())
@@ -96,7 +98,10 @@ class Steps:
             if platform.is_nothing(text):
                 return calls.note_rebuilding()
             calls.asked[call_id] = None
-            return hand_on(step.record if step.record is not None and text == step.packed else unpack(text))
+            if step.record is not None and text == step.packed:
+                return hand_on(step.record)
+            record = unpack(text)
+            return calls.journal.note_sealed(call.name, record) if is_sealed(record) else hand_on(record)
 
         def refused(_name: str, message: str) -> bool:
             if is_refused_for_rollback(message) and calls.journal.is_done(call_id):
@@ -140,7 +145,8 @@ class Steps:
         arguments = [step.name, step_config(*limits, is_undoable, call is None or call.may_wait), begin_attempt]
         if is_undoable:
             arguments.append(self.rollbacks.options(step))
-        return self._step_do(*arguments)
+        answer, seal = self._step_do(*arguments), self._calls.journal.seal
+        return answer if seal is None else seal.record_from(answer, step.name, lambda: step.packed)
 
     async def has_anything_to_undo(self) -> bool:
         """Once a replay has ended."""

@@ -110,15 +110,19 @@ class Handover:
         if self._confirming is not None:
             await self._confirming
         held = [(self._receipts.get((kind, each.event.id)), kind, each.event) for kind, each in held_events()]
+        unknown = [(kind, event) for receipt, kind, event in held if receipt is None]
+        unknown += [(kind, event) for kind, event in strangers if (kind, event.id) not in self._taken]
+        following = None if state is None else next_envelope(self._envelope, state, engine.now())
+        if (seal := self._calls.journal.seal) is not None:
+            following, unknown = await seal.seal_for_next(self._run.instance_id, following, unknown)
         request = Close(
             self._run,
             self._instance,
             list(self._unconfirmed),
             [receipt for receipt, _, _ in held if receipt is not None],
-            [(kind, event) for receipt, kind, event in held if receipt is None]
-            + [(kind, event) for kind, event in strangers if (kind, event.id) not in self._taken],
+            unknown,
             outcome.failure is not None,
-            None if state is None else next_envelope(self._envelope, state, engine.now()).to_json(),
+            None if following is None else following.to_json(),
         )
         verdict = await self._coordinator.ask(self._key, request, by=engine)
         if verdict == "cancelled":

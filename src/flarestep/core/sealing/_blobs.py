@@ -1,12 +1,9 @@
 import hmac
 import re
-from typing import Generic, TypeVar
 
 from flarestep.core.ports import BlobStore
 from flarestep.core.sealing._keyring import Keyring
 from flarestep.core.sealing._seal import Seal
-
-Blobs = TypeVar("Blobs", bound=BlobStore)
 
 # The name of a sealed blob begins with its key's id twice over, as no plain hash does.
 _SEALED_NAME = re.compile(r"/([0-9a-f]{8})\1[0-9a-f]{48}\b")
@@ -17,10 +14,10 @@ def keys_of_refs(*texts: str | None) -> set[str]:
     return {key_id for text in texts for key_id in _SEALED_NAME.findall(text or "")}
 
 
-class SealedBlobs(Generic[Blobs]):
+class SealedBlobs:
     """A blob store that holds only ciphertext."""
 
-    def __init__(self, blobs: Blobs, keys: Keyring) -> None:
+    def __init__(self, blobs: BlobStore, keys: Keyring) -> None:
         self._blobs, self._keys = blobs, keys
 
     def hash_of(self, instance_id: str, text: str) -> str | None:

@@ -22,6 +22,7 @@ from flarestep.core.ports import Delivery, Entry, Postponed, StepCall, StepFutur
 from flarestep.core.replay.tasks._tasks import Tasks
 from flarestep.core.values._durations import from_epoch_millis
 from flarestep.core.values._retry_after import MOST_POSTPONEMENTS
+from flarestep.core.values._sealed import is_sealed
 from flarestep.runtime._formats import read_claim, read_delivery, read_journal, write_claim
 from flarestep.runtime._store import Progress, Reply, Signal, StepRow, Store, StoreUnavailableError
 from flarestep.runtime.execution._leases import persist
@@ -64,6 +65,8 @@ class StoreEngine:
         self._handing_out: dict[str, bool] = {}  # by event type, whether more has been announced meanwhile
         self._holds: dict[str, str] = {}
         self.fault: BaseException | None = None
+        self.has_sealed_event = False
+        """A wait has taken an event that cannot be opened. The run is handed back, and its next lease blocks it."""
 
     @property
     def life(self) -> Lifecycle:
@@ -287,6 +290,10 @@ class StoreEngine:
     async def _look_for_event(self, wait: _Wait) -> bool:
         """Whether the wait has ended."""
         signal, row = await persist(self._store.take_event, self._life.lease, wait.row, wait.event_type)
+        if is_sealed(row.data):
+            self.has_sealed_event = True
+            self._life.leave()
+            return True
         if row.key not in (waits := self._waits.get(wait.event_type, OrderedDict())):
             self._life.holding.hear(signal)
             return True

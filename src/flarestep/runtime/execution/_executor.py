@@ -1,10 +1,9 @@
 """Takes one leased run as far as it can go: to its end, or until it has to wait."""
 
 import asyncio
-import dataclasses
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -19,6 +18,7 @@ from flarestep.core.replay._logging import LOGGER
 from flarestep.core.replay.tasks._tasks import Tasks
 from flarestep.core.values._json import dumps, loads
 from flarestep.runtime._formats import cause_of_retrying, fresh_salt, held_rows, new_run, read_envelope
+from flarestep.runtime._key_use import KeyUse
 from flarestep.runtime._store import (
     CANCELLING,
     LONG_HISTORY_ROWS,
@@ -38,6 +38,7 @@ from flarestep.runtime.execution._lifecycle import Lifecycle, Phase
 from flarestep.runtime.execution._slots import Slots
 from flarestep.runtime.execution._suspects import crash_ending, is_beyond_undoing, is_guilty, is_suspect, share_of
 from flarestep.runtime.execution._undoing import steps_to_undo, undo_all
+from flarestep.runtime.execution._unreadable import block, obstacle_in_run, obstacle_in_steps
 
 # A long history costs time to replay. Its run therefore lingers, keeping its lease for a time in proportion, and stays
 # dormant after that if there is room. That keeps a run which parks at every step linear in time.
@@ -53,6 +54,7 @@ class Workplace:
     slots: Slots
     dormant: DormantRuns
     retention: Retention
+    key_use: KeyUse | None = None
     lingering: set[Lifecycle] = field(default_factory=set)
     """A run that is taken out of this, and woken, parks."""
 
@@ -84,13 +86,18 @@ class Executor:
 
     async def run(self) -> None:
         leased, life = self._leased, self.life
+        if (obstacle := obstacle_in_run(leased, self._place.key_use)) is not None:
+            return await block(self._store, self._deployment, leased, obstacle)
         if is_suspect(leased.recoveries) and not await self._take_turn():
             return await self._hand_back()
         if is_beyond_undoing(leased.recoveries):
             return await self._end(leased.ending or CANCELLING, Failure("WorkerCrashed", "Its undos did not run."))
         live = await self._wake_dormant() if life.lease.id in self._place.dormant else None
         if live is None:
-            live = self._start(await self._read_history() if isinstance(leased.steps, LongHistory) else leased.steps)
+            steps = await self._read_history() if isinstance(leased.steps, LongHistory) else leased.steps
+            if steps and (obstacle := obstacle_in_steps(steps)) is not None:
+                return await block(self._store, self._deployment, leased, obstacle)
+            live = self._start(steps)
         self._live, self.engine = live, live.engine
         ending = leased.ending or (crash_ending(live.engine.rows.values()) if is_guilty(leased.recoveries) else None)
         if ending or leased.pausing:
@@ -137,7 +144,10 @@ class Executor:
     def _start(self, journal: Sequence[StepRow]) -> LiveRun:
         tasks = Tasks()
         engine = StoreEngine(self._store, self.life, journal, tasks)
-        execution = self._deployment.prepare(self._envelope(), engine, tasks)
+        deployment = self._deployment
+        if digest_key := self._leased.digest_key:
+            deployment = replace(deployment, services=replace(deployment.services, digest_key=digest_key))
+        execution = deployment.prepare(self._envelope(), engine, tasks)
         return LiveRun(self._deployment.build, len(self._leased.envelope), engine, tasks, execution, execution.start())
 
     async def _go_forward(self, ending: str | None) -> str | None:
@@ -161,14 +171,20 @@ class Executor:
     async def _continue(self, payload_json: str) -> Signal:
         self.life.enter(Phase.CLOSING)
         following = new_run(next_envelope(self._envelope(), payload_json, self._store.now()), fresh_salt())
-        return await persist(self._store.continue_run, self.life.lease, following.envelope, await self._held_events())
+        if (held := await self._held_events()) is None:
+            return Signal.LOST
+        return await persist(self._store.continue_run, self.life.lease, following.envelope, held)
 
-    async def _held_events(self) -> Sequence[EventRow]:
+    async def _held_events(self) -> Sequence[EventRow] | None:
+        """None if one cannot be opened. To end the run would lose that event, so it has been handed back instead."""
         if (engine := self.engine) is None or not self._live.execution.has_mail:
             return ()
         engine.cancel_work(everything=False)
         while engine.working:  # a wait that was left open may be taking an event just now
             await asyncio.wait(engine.working)
+        if engine.has_sealed_event:
+            await self._hand_back()
+            return None
         return held_rows(self._live.execution.held_events())
 
     async def _go_back(self, ending: str) -> None:
@@ -305,13 +321,18 @@ class Executor:
 
     async def _end(self, ending: str, undo: Failure | None) -> None:
         if ending != CANCELLING:
-            failure = dataclasses.replace(Failure.from_dict(loads(ending)), undo=undo)
+            failure = replace(Failure.from_dict(loads(ending)), undo=undo)
             if (signal := await self._finish(State.FAILED, None, failure)) is Signal.GO:
-                LOGGER.error("The %s failed. %s", self._envelope().address, failure)
+                LOGGER.error("The %s failed. %s", self._envelope().address, self._for_log(failure))
             if signal is not Signal.END:
                 return
         if await self._finish(State.CANCELLED, None, undo and cancelled_with(undo)) is Signal.GO and undo:
-            LOGGER.error("The %s was cancelled, and is not wholly undone. %s", self._envelope().address, undo)
+            LOGGER.error(
+                "The %s was cancelled, and is not wholly undone. %s", self._envelope().address, self._for_log(undo)
+            )
+
+    def _for_log(self, failure: Failure) -> Failure:
+        return failure.outline() if self._deployment.services.is_encrypted else failure
 
     async def _finish(self, state: State, output: str | None, error: Failure | None) -> Signal:
         self.life.enter(Phase.CLOSING)
@@ -320,6 +341,8 @@ class Executor:
             retention = retention.under(own)
         failure, kept = error and dumps(error.to_dict()), retention.of(state)
         held, cause = await self._held_events(), error and cause_of_failure(error)
+        if held is None:
+            return Signal.LOST
         signal = await persist(self._store.finish, self.life.lease, state, output, failure, kept, held, cause)
         if (interceptor := self._deployment.services.interceptor) is not None and signal is Signal.GO:
             interceptor.on_end(self._envelope(), state, self._store.now())

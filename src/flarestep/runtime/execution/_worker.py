@@ -8,6 +8,7 @@ from typing import Any
 
 from flarestep.core.replay._logging import LOGGER
 from flarestep.core.replay.tasks._deadlines import Deadlines
+from flarestep.runtime._key_use import KeyUse
 from flarestep.runtime._store import (
     ALARM,
     BLOCKED,
@@ -32,12 +33,18 @@ from flarestep.runtime.execution._suspects import is_suspect
 
 class Worker:
     def __init__(
-        self, store: Store, deployment: Deployment, concurrency: int, lease_millis: int, retention: Retention
+        self,
+        store: Store,
+        deployment: Deployment,
+        concurrency: int,
+        lease_millis: int,
+        retention: Retention,
+        key_use: KeyUse | None = None,
     ) -> None:
         self._store, self._deployment, self._lease_millis = store, deployment, lease_millis
         self._slots = Slots(concurrency, self._on_slot_free)
         self.dormant = DormantRuns()
-        self._place = Workplace(store, self._slots, self.dormant, retention)
+        self._place = Workplace(store, self._slots, self.dormant, retention, key_use)
         self._heartbeat = Heartbeat(store, lease_millis)
         self.only: list[str] | None = None
         """If set, the ids of the only runs to lease."""
@@ -178,6 +185,8 @@ class Worker:
         room = 0 if is_probe else self._slots.reserve()
         runs: Sequence[LeasedRun] = ()
         try:
+            if (key_use := self._place.key_use) is not None and key_use.is_stale:
+                await key_use.renew()
             is_blocked_turn = room and pace.take_blocked_turn()
             runs = await (self._lease_blocked(room) if is_blocked_turn else self._lease_due(room))
             self._begin(runs, asked_at)
