@@ -161,3 +161,14 @@ async def test_cancelling_a_blocked_run_reports_the_effect_that_it_could_not_und
     undo = (await backend.until(run, State.CANCELLED)).error.undo
     assert (undo.type, undo.step) == ("EffectInDoubt", "charge")
     assert await story(backend, run) == ["fire", "charged"]
+
+
+async def test_a_transaction_commits_once_or_is_refused_with_nothing_undone(backend):
+    run = await backend.start("effects/transaction")
+    if getattr(backend, "url", "").startswith(("sqlite", "postgres")):
+        assert await backend.finish(run) == "committed"
+        assert await story(backend, run) == ["body"]
+    else:
+        (hold,) = (await backend.until(run, State.BLOCKED)).holds
+        assert "needs a store in Postgres or in a SQLite file" in hold.reason
+        assert await story(backend, run) == []

@@ -24,7 +24,8 @@ from flarestep.runtime import PostgresStore
 from flarestep.runtime._database import ConflictError, Terms
 from flarestep.runtime._store import NewRun, Progress, Signal, StepRow
 from flarestep.runtime.execution import _transacting
-from scripts.postgres_server import PgBouncer
+from scripts.ports import LOOPBACK
+from scripts.postgres_server import PgBouncer, PostgresServer
 from scripts.relay import Relay
 from tests.support import PATIENCE
 from tests.transactions.libraries import sqlalchemy_async_session
@@ -334,3 +335,29 @@ async def test_both_work_behind_a_pooler(postgres, shared_postgres):
                 direct.commit()
             await run.result()
     assert postgres.entries() == list(range(20))
+
+
+async def test_a_commit_that_only_the_primary_had_is_made_again_after_a_failover():
+    """It can be read there, but acting on it would lose it."""
+    calls = []
+
+    def stop_the_standby_at_first(connection):
+        calls.append(enter(connection, 5))
+        if len(calls) == 1:
+            standby.kill()
+
+    def waiting_for_the_standby():
+        return primary.sql("SELECT query FROM pg_stat_activity WHERE wait_event = 'SyncRep'")
+
+    with PostgresServer() as primary, PostgresServer(standby_of=primary) as standby:
+        primary.sql("CREATE TABLE entries (cents INTEGER)")
+        url = primary.url.replace(f":{primary.port}", f":{primary.port},{LOOPBACK}:{standby.port}")
+        result = asyncio.create_task(once(stop_the_standby_at_first).run(store=url, lease="1m"))
+        await until(lambda: "CLOSE" in waiting_for_the_standby())
+        primary.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE query LIKE 'CLOSE%'")
+        await until(lambda: waiting_for_the_standby() and primary.sql("SELECT cents FROM entries"))
+        primary.kill()
+        standby.start()
+        standby.promote()
+        await result
+        assert (len(calls), standby.sql("SELECT cents FROM entries")) == (2, "5")

@@ -5,6 +5,7 @@ from contextlib import closing, suppress
 import pytest
 
 from flarestep import InvalidInputError, NonRetryableError, NotFoundError, StepBlockedError, workflow
+from flarestep.runtime.stores.sql.sqlite import _lending
 from flarestep.testing import AsyncSandbox, Sandbox, SandboxError
 from tests.transactions.libraries import django_atomic, sqlalchemy_async_session
 from tests.transactions.support import enter, enter_async
@@ -50,6 +51,14 @@ def test_a_body_that_needs_one_says_so(sandbox, sqlite):
         sandbox.run(pay, 1)
     with closing(sqlite.connect()) as connection, pytest.raises(InvalidInputError, match="Pass it database="):
         sandbox.dispatch(greet, transaction=connection)
+
+
+def test_a_transaction_that_the_test_has_left_open_does_not_hang_it(sqlite, monkeypatch):
+    monkeypatch.setattr(_lending, "LOCK_PATIENCE_SECONDS", 0)
+    with Sandbox(database=sqlite.path) as sandbox, closing(sqlite.connect()) as connection:
+        enter(connection, 1)
+        with pytest.raises(StepBlockedError, match="End its transaction"):
+            sandbox.run(pay, 1)
 
 
 @pytest.mark.parametrize("database", [":memory:", "redis://127.0.0.1:9", 5])

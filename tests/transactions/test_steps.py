@@ -1,6 +1,7 @@
 """`ctx.transaction` on real stores."""
 
 import asyncio
+import base64
 import sqlite3
 import threading
 from contextlib import closing, suppress
@@ -9,9 +10,11 @@ from decimal import Decimal
 import pytest
 
 from flarestep import (
+    AsyncClient,
     Done,
     NonRetryableError,
     NotDone,
+    Registry,
     Retry,
     RetryAfter,
     RetryExhaustedError,
@@ -23,6 +26,9 @@ from flarestep import (
     current_step,
     workflow,
 )
+from flarestep.core.model._envelope import RunAddress
+from flarestep.histories._fetching import take_snapshot
+from flarestep.histories._verdicts import check
 from tests.support import PATIENCE
 from tests.transactions.support import AT_ONCE, enter, enter_async, execute, serving, until
 
@@ -335,6 +341,7 @@ def paying(name, amounts):
         for cents in amounts:
             await ctx.transaction(name, enter, cents)
         await ctx.wait_for_event("go", timeout="1h")
+        await ctx.transaction("last", enter, 9)
 
     return pay
 
@@ -344,6 +351,15 @@ async def test_a_deploy_that_would_repeat_or_skip_it_blocks_the_run(sqlite, chan
     await paying("enter", [1, 2]).advance(id="p", store=sqlite.store)
     assert (await changed.advance(id="p", store=sqlite.store)).state is State.BLOCKED
     assert (await paying("enter", [1, 2]).advance(id="p", store=sqlite.store)).state is State.WAITING
+    assert sqlite.entries() == [1, 2]
+
+
+@pytest.mark.parametrize(("name", "outcome"), [("enter", "continues"), ("credit", "blocks")])
+async def test_a_check_of_new_code_calls_no_body(sqlite, name, outcome):
+    status = await paying("enter", [1, 2]).advance(id="p", store=sqlite.store)
+    async with AsyncClient(sqlite.store) as client:
+        snapshot = await take_snapshot(client.adapter, RunAddress("pay", status.instance_id), None)
+    assert (await check(snapshot, Registry([paying(name, [1, 2])]), None)).outcome == outcome
     assert sqlite.entries() == [1, 2]
 
 
@@ -443,3 +459,22 @@ async def test_an_isolation_is_read_as_people_write_it(db, level):
 async def test_an_unknown_isolation_is_refused(sqlite):
     with pytest.raises(RunFailedError, match="isolation 'snapshot' is unknown"):
         await once(enter, isolation="snapshot").run(store=sqlite.store)
+
+
+async def test_with_keys_nothing_of_the_runs_is_stored_in_clear(db, monkeypatch):
+    @workflow("secret")
+    async def secret(ctx, word: str) -> bool:
+        said = await ctx.transaction("say", lambda connection: word + "-result")
+        await ctx.sleep("rest", "1ms")
+        return [said, await ctx.wait_for_event("word", timeout="1h")] == ["swordfish-result", "swordfish-event"]
+
+    monkeypatch.setenv("FLARESTEP_ENCRYPTION_KEYS", base64.b64encode(bytes(range(32))).decode())
+    async with serving([secret], db.store.replace("namespace=", "schema=sealed&namespace=")) as client:
+        with closing(db.connect()) as connection:
+            run = await client.dispatch(secret, "swordfish", transaction=connection)
+            await run.send_event("word", "swordfish-event", transaction=connection)
+            connection.commit()
+        assert await run.result()
+    for table in ("envelopes", "steps"):
+        stored = db.sql(f"SELECT * FROM {'sealed.' if db.is_postgres else 'flarestep_'}{table}")
+        assert stored and "swordfish" not in repr(stored)

@@ -19,7 +19,7 @@ from flarestep.core.model._status import State
 from flarestep.core.values._errors import InvalidInputError
 from flarestep.runtime._database import Body, Execute, Producer, Terms, Transaction, on_another_database
 from flarestep.runtime._open import sqlite_path
-from flarestep.runtime._store import LeaseLostError, NewRun, Signal, StepRow, Verdict
+from flarestep.runtime._store import LeaseLostError, NewRun, Signal, StepRow, StoreUnavailableError, Verdict
 from flarestep.runtime.stores.sql.sqlite._database import check_file
 from flarestep.runtime.stores.sql.sqlite._lending import SQLiteLender
 from flarestep.runtime.stores.sql.sqlite._store import SQLiteStore
@@ -159,6 +159,8 @@ class SandboxDatabase:
                 await self._place.transact(terms, fenced)
             except LeaseLostError:
                 return Signal.LOST
+            except StoreUnavailableError as error:  # a worker would wait, and the test would hang
+                raise InvalidInputError(str(error)) from None
             await self.take_in_commits()
             signal = await SQLiteStore.record(store, lease, rows[0])
         return await store.after_record(lease, rows[0], signal)

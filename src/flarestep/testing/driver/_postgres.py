@@ -7,7 +7,7 @@ import psycopg
 
 from flarestep.core.values._errors import InvalidInputError
 from flarestep.runtime._database import Body, Terms
-from flarestep.runtime._store import Signal, StepRow, StoreUnavailableError
+from flarestep.runtime._store import Signal, StepRow
 from flarestep.runtime.stores.sql.postgres.link._address import read_address
 from flarestep.runtime.stores.sql.postgres.link._server import Server
 from flarestep.runtime.stores.sql.postgres.transactions._identity import WHERE_AM_I, Identity
@@ -33,10 +33,7 @@ class Postgres:
         self._reader: psycopg.Connection[Any] | None = None
 
     async def transact(self, terms: Terms, body: Body) -> Signal:
-        try:
-            return await self._lender.transact(terms, body)
-        except StoreUnavailableError as error:  # a worker would wait, and the test would hang
-            raise InvalidInputError(str(error)) from None
+        return await self._lender.transact(terms, body)
 
     async def _where_am_i(self) -> Sequence[Any]:
         return self.read(WHERE_AM_I)[0]

@@ -65,6 +65,18 @@ async def pay(ctx: Context, plan: dict):
     return outcome
 
 
+@workflow("effects/transaction")
+async def transact(ctx: Context):
+    async def body(connection) -> str:
+        await note("body")
+        return "committed"
+
+    await ctx.step("reserve", note, "reserve", undo=lambda *_: note("release"))
+    outcome = await ctx.transaction("credit", body)
+    await checkpoint(ctx)
+    return outcome
+
+
 @workflow("effects/sibling")
 async def sibling(ctx: Context, plan: dict):
     async def decline_later() -> None:

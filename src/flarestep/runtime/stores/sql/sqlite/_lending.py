@@ -14,6 +14,8 @@ from flarestep.runtime.stores._loop_slots import LoopSlots
 from flarestep.runtime.stores.sql.sqlite._file import DURABLE_SETTINGS
 from flarestep.runtime.stores.sql.sqlite._lent import LentConnection
 
+LOCK_PATIENCE_SECONDS = 5.0
+
 _LOOK_SECONDS = 0.002
 _READER_PATIENCE_MILLIS = 5000  # only a file without a log makes a commit wait for readers
 # SQLite keeps no queue for its lock. So whoever has had it for long stands back until every waiter has looked.
@@ -33,7 +35,10 @@ class SQLiteLender:
             if self._streak_seconds > _LONGEST_STREAK_SECONDS:
                 await asyncio.sleep(_STAND_BACK_SECONDS)
                 self._streak_seconds = 0
+            deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
             while (connection := self._begin()) is None:
+                if time.monotonic() > deadline:
+                    raise StoreUnavailableError(f"Another connection keeps {self._path} locked. End its transaction.")
                 await asyncio.sleep(_LOOK_SECONDS)
             began_at, threads = time.monotonic(), Threads()
             try:
