@@ -73,7 +73,7 @@ class Reading:
             return
         if (step := self.log.entry(kind, event["stepName"], event.get("config"))) is None:
             if verb != "started":
-                self.log.note_claim(event["stepName"], event.get("error"))
+                self.log.note_claim(event["stepName"], event.get("error"), event.get("output"))
             return
         moment = from_epoch_millis(int(event["timestamp"]))
         step.started_at = step.started_at or moment

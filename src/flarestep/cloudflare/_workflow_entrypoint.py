@@ -94,7 +94,8 @@ class _Runner(Configured):
         # Both outlast a restart, and one of them differs wherever else the id is used.
         salt = digest(str(platform.member(event, "workflowName") or ""), str(envelope.created_millis))
         if envelope.origin not in (None, envelope.id):  # a later generation, which goes by the id of the first
-            return dataclasses.replace(envelope, id=str(envelope.origin), salt=digest(salt, envelope.id)), journal
+            envelope, salt = dataclasses.replace(envelope, id=str(envelope.origin)), digest(salt, envelope.id)
+        journal.salt = salt
         return dataclasses.replace(envelope, salt=salt), journal
 
     async def _unseal(self, envelope: Envelope, journal: Journal) -> Envelope:

@@ -17,7 +17,7 @@ from flarestep.core.model._answers import LOOK_AGAIN, is_nudge
 from flarestep.core.model._envelope import Envelope, RunAddress
 from flarestep.core.model._failure import Failure
 from flarestep.core.model._holds import read_holds
-from flarestep.core.model._records import earlier_errors_of
+from flarestep.core.model._records import earlier_errors_of, value_in
 from flarestep.core.model._refusals import has_ended, no_such_run, would_repeat_effects
 from flarestep.core.model._skipped import SkippedEvent
 from flarestep.core.model._status import (
@@ -268,8 +268,12 @@ def _status(row: RunRow, *, unserved: bool = False) -> RunStatus:
 
 
 def _step_info(row: StepRow) -> StepInfo:
-    kind, _, name = row.key.partition(":")
-    step = StepInfo(name, cast(StepKind, kind), "running", row.attempts, _time(row.started_at), _time(row.ended_at))
+    key, _, _, attempts, began, ended, _, claimed, undoable, data = row
+    if ended and data and key[:5] == "step:" and (value := value_in(data)):  # which a long history is nearly all of
+        times = from_epoch_millis(began), from_epoch_millis(ended), None
+        return StepInfo(key[5:], "step", "complete", attempts, *times, value, None, claimed, undoable, data)
+    kind, _, name = key.partition(":")
+    step = StepInfo(name, cast(StepKind, kind), "running", attempts, _time(began), _time(ended))
     step.wake_at, step.side_effect, step.undoable = _time(row.wake_at), row.claimed, row.undoable
     if row.progress is Progress.DONE:
         step.state = "complete"
@@ -282,8 +286,7 @@ def _step_info(row: StepRow) -> StepInfo:
         step.state = "complete" if delivery else "failed"
     elif row.data is not None:
         step.absorb(row.data)
-        if row.attempts > 1 or row.progress is not Progress.DONE:
-            step.earlier_errors = earlier_errors_of(row.data)
+        step.earlier_errors = earlier_errors_of(row.data)
     if row.progress is Progress.RUNNING and row.wake_at is not None:  # it was shown for being slow
         step.attempts, step.wake_at = row.attempts + 1, None
     if row.progress is not Progress.DONE:

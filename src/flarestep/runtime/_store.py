@@ -15,6 +15,7 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from enum import IntEnum, StrEnum
+from operator import attrgetter
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from flarestep.core.model._status import RunFilter, State, StepWindow
@@ -112,6 +113,9 @@ class StepRow(NamedTuple):
     claimed: bool = False
     undoable: bool = False
     data: str | None = None
+
+
+STEP_ORDER = attrgetter("position", "key")
 
 
 class NewRun(NamedTuple):

@@ -20,7 +20,7 @@ from flarestep.core.model._keys import Role, StepKey
 from flarestep.core.model._params import read_params
 from flarestep.core.model._refusals import has_been_undone, has_ended, has_not_failed, would_repeat_effects
 from flarestep.core.model._skipped import skipped_among
-from flarestep.core.model._status import DELAYED_START, History, RunStatus, State, StepInfo
+from flarestep.core.model._status import DELAYED_START, History, Pending, RunStatus, State, StepInfo
 from flarestep.core.model._unreadable import readable_history, readable_status
 from flarestep.core.model._wire import read_error, read_time
 from flarestep.core.ports import Action, Event, make_event
@@ -84,6 +84,7 @@ def describe_instance(
     queued = read_time(facts.get("queued"))
     with suppress(InvalidInputError):
         envelope = read_params(params, run.instance_id, to_epoch_millis(queued) if queued else now)
+        envelope.salt = log.salt
     failed_undos = [step for step in steps if step.kind == "undo" and step.state == "failed"]
     undo = next((step.error or Failure("UndoFailed", "", step.name) for step in failed_undos), None)
     if (undo := undo or read_error((facts.get("rollback") or {}).get("error"))) and undo.type != ALL_UNDONE:
@@ -98,6 +99,7 @@ def describe_instance(
             state = State.BLOCKED
         elif pending and not any(step.state == "running" for step in steps):
             state = State.SCHEDULED if StepKey.parse(pending[0].name).path == DELAYED_START else State.WAITING
+    going_to: Pending | None = "undo" if is_undoing else "pause" if word == "waitingForPause" else None
     if is_superseded := state is State.COMPLETE and facts.get("output") == SUPERSEDED:
         state = State.UNKNOWN
     output = unwrap_exact(facts.get("output")) if state is State.COMPLETE else None
@@ -107,7 +109,7 @@ def describe_instance(
     status = RunStatus(workflow, run.instance_id, state, output, error, holds, created_at, skipped_events=skipped)
     return Instance(
         status,
-        History(steps, envelope, complete),
+        History(steps, envelope, complete, pending=None if state.finished else going_to),
         word,
         is_undoing,
         log.began_in_version_1,

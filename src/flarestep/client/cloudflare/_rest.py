@@ -375,7 +375,7 @@ def _log_step(log: StepLog, entry: dict[str, Any]) -> None:
         return
     if (step := log.entry(_KINDS[entry["type"]], entry["name"], entry.get("config"))) is None:
         errors = [attempt["error"] for attempt in entry.get("attempts") or () if attempt.get("error")]
-        log.note_claim(entry["name"], errors[-1] if errors and not entry.get("success") else None)
+        log.note_claim(entry["name"], errors[-1] if errors and not entry.get("success") else None, _record_in(entry))
         return
     step.started_at = step.started_at or read_time(entry.get("start"))
     if step.kind in ("sleep", "wait"):
@@ -390,9 +390,17 @@ def _log_step(log: StepLog, entry: dict[str, Any]) -> None:
     attempts = entry.get("attempts") or []
     step.attempts, step.ended_at = len(attempts), read_time(entry.get("end"))
     step.error = read_error(attempts[-1].get("error")) if attempts else None
+    for attempt in attempts:
+        step.note_failed_attempt(read_error(attempt.get("error")), read_time(attempt.get("end")))
     if entry.get("success") is None:
         step.state = "waiting" if step.error else "running"
         return
     step.state = "complete" if entry["success"] else "failed"
-    if entry["success"] and isinstance(output := entry.get("output"), str):
-        step.absorb(output if output.startswith("{") else str(_decoded(output)))
+    if (record := _record_in(entry)) is not None:
+        step.absorb(record)
+
+
+def _record_in(entry: dict[str, Any]) -> str | None:
+    if not (entry.get("success") and isinstance(output := entry.get("output"), str)):
+        return None
+    return output if output.startswith("{") else str(_decoded(output))

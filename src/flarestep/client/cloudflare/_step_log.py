@@ -6,14 +6,16 @@ from typing import Any, Literal
 
 from flarestep.client.cloudflare import _closing as closing
 from flarestep.client.cloudflare._marks import ALL_UNDONE, CLAIM_MARK, origin_of, steps_used_at, without_occurrence
-from flarestep.core.model._status import StepInfo, StepKind
+from flarestep.core.model._status import UNDID_THE_REST, StepInfo, StepKind
 from flarestep.core.model._wire import read_error
 from flarestep.core.values._durations import from_epoch_millis
+from flarestep.core.values._json import loads
 
 
 class StepLog:
     def __init__(self) -> None:
         self._steps: dict[tuple[StepKind, str], StepInfo] = {}
+        self._first_claim: StepInfo | None = None
         self.is_undoing = self.began_in_version_1 = False
 
     def entry(self, kind: StepKind, logged_name: str, config: Any = None) -> StepInfo | None:
@@ -29,17 +31,28 @@ class StepLog:
         step.undoable = step.undoable or (kind == "step" and origin_of(config) == "undoable")
         return None if is_claim else step
 
-    def note_claim(self, logged_name: str, error: Any) -> None:
+    def note_claim(self, logged_name: str, error: Any, output: Any) -> None:
         """A side effect waits at its limit between the attempts of its claim. `error` is that of the last, if any."""
         step = self._steps["step", without_occurrence(logged_name).removesuffix(CLAIM_MARK)]
         if not step.attempts:
             step.error = read_error(error) if error else None
             step.state = "waiting" if error else "running"
+        if self._first_claim is None and isinstance(output, str):
+            self._first_claim = StepInfo(step.name + CLAIM_MARK, "step", "complete")
+            self._first_claim.absorb(output)
+
+    @property
+    def salt(self) -> str:
+        """The run's, which only a claim shows."""
+        match loads((self._first_claim and self._first_claim.output_json) or "null"):
+            case [_, _, str(salt)]:
+                return salt
+        return ""
 
     @property
     def entries(self) -> Iterable[StepInfo]:
         """As they were logged, marks included."""
-        return self._steps.values()
+        return [*self._steps.values(), *filter(None, [self._first_claim])]
 
     @property
     def _last_begun(self) -> StepInfo | None:
@@ -78,7 +91,7 @@ class StepLog:
             if step.kind == "sleep" and (limit := steps_used_at(step.name)) is not None and used > limit:
                 step.state = "complete"  # the limit has been raised, and nothing can end a sleep early
             if step.kind == "undo" and step.error is not None and step.error.type == ALL_UNDONE:
-                step.state, step.error = "complete", None
+                step.state, step.error, step.output_json = "complete", None, UNDID_THE_REST
             # A sleep that is replayed after its end is refused by the engine, which then never logs it as done.
             if (
                 step.kind == "sleep"

@@ -86,6 +86,8 @@ class Journal:
         self.has_rollback_begun = False
         """The engine does not hold a later execution to that, and would let it go on."""
         self.retries = 0
+        self.salt = ""
+        """The run's. Each claim has it, since a client cannot work it out, and needs it for the providers' keys."""
         self.seal: Opener | None = None
         self.obstacle: StepKey | None = None
         """The key of the hold that the run needs, once some of its data has proved unreadable."""

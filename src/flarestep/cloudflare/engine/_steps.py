@@ -32,7 +32,7 @@ def _count_firing(claim: str, number: int) -> int:
 
 
 def _fingerprint_in(claim: str) -> str:
-    """A claim holds a nonce and a fingerprint. In version 1 it held the nonce alone."""
+    """A claim holds a nonce, a fingerprint and the run's salt. In version 1 it held the nonce alone."""
     value = loads(claim)["value"]
     return str(value[1]) if isinstance(value, list) else ""
 
@@ -63,7 +63,8 @@ class Steps:
         return self._do(claim, context, None, claimed, None if takes_time else partial(self._make_claim, call))
 
     def _make_claim(self, call: StepCall) -> str:
-        claim = write_record("value", dumps([os.urandom(16).hex(), call.fingerprint]), self._calls.now())
+        facts = [os.urandom(16).hex(), call.fingerprint, self._calls.journal.salt]
+        claim = write_record("value", dumps(facts), self._calls.now())
         _unfired[claim] = None
         if len(_unfired) > _MAX_UNFIRED:
             del _unfired[next(iter(_unfired))]

@@ -32,6 +32,7 @@ _HEAD = re.compile(
     r'"(?P<kind>value|blob|failure|doubt)":'
 )
 
+_PLAIN_HEAD = re.compile(r'\{"v":[12],"at":\d+,(?:"call":"[^"]*",)?"value":')
 
 MAX_EARLIER_ERRORS = 5
 _LONGEST_EARLIER_MESSAGE = 300
@@ -48,7 +49,7 @@ class EarlierError:
 
     @classmethod
     def of(cls, failure: Failure, attempt: int, at: datetime | None) -> EarlierError:
-        return cls(attempt, at, failure.type, failure.message[:_LONGEST_EARLIER_MESSAGE])
+        return cls(attempt, at, failure.type, "" if failure.sealed else failure.message[:_LONGEST_EARLIER_MESSAGE])
 
 
 class Fingerprint(NamedTuple):
@@ -95,6 +96,11 @@ def read_record(text: str) -> Record:
             f"its record is not in format {RECORD_FORMAT} or older, so a newer flarestep may have written it"
         )
     return Record(cast(RecordKind, head["kind"]), text[head.end() : -1], int(head["at"]))
+
+
+def value_in(text: str) -> str | None:
+    """The JSON of a plain result, for a reader of many records. None if the record has anything more to say."""
+    return text[head.end() : -1] if (head := _PLAIN_HEAD.match(text)) else None
 
 
 def _from_head(text: str | None, part: str) -> str | None:

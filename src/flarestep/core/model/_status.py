@@ -27,6 +27,8 @@ StepState: TypeAlias = Literal["running", "waiting", "complete", "failed", "in-d
 Pending: TypeAlias = Literal["pause", "cancel", "undo"]
 
 DELAYED_START = "sdk scheduledAt"  # the name that the TypeScript SDK gives this sleep
+UNDID_THE_REST = '"all"'
+"""The output of an undo on Cloudflare that has run the undos of earlier steps too, which then have no entries."""
 
 
 class State(StrEnum):

@@ -8,6 +8,7 @@ from flarestep.core.model._status import State, StepWindow
 from flarestep.core.model._unread import MAX_UNREAD_EVENTS
 from flarestep.core.model.finding._labels import tags_among
 from flarestep.runtime._store import (
+    STEP_ORDER,
     EventRow,
     Lease,
     LeasedRun,
@@ -81,8 +82,8 @@ def read_step(key: str, row: str) -> StepRow:
         _PROGRESS[progress],
         int(attempts),
         int(started_at),
-        read_number(ended_at),
-        read_number(wake_at),
+        int(ended_at) if ended_at else None,
+        int(wake_at) if wake_at else None,
         claimed == "1",
         undoable == "1",
         read_text(data),
@@ -91,7 +92,7 @@ def read_step(key: str, row: str) -> StepRow:
 
 def _read_steps(keys_and_rows: list[str]) -> list[StepRow]:
     steps = map(read_step, keys_and_rows[::2], keys_and_rows[1::2])
-    return sorted(steps, key=lambda step: (step.position, step.key))
+    return sorted(steps, key=STEP_ORDER)
 
 
 def read_row(reply: Any) -> RunRow:

@@ -9,7 +9,7 @@ from flarestep.core.model._unread import REMEMBERED_EVENT_IDS
 from flarestep.core.model.finding._causes import UNKNOWN_CAUSE
 from flarestep.core.sharing._draft import OWNER
 from flarestep.core.values._names import child_event_type
-from flarestep.runtime._store import WORK, EventRow, Progress, StepRow, alarm_topic
+from flarestep.runtime._store import STEP_ORDER, WORK, EventRow, Progress, StepRow, alarm_topic
 from flarestep.runtime.stores._lanes import RANK_DIGITS
 
 # Bits of `flags`.
@@ -20,6 +20,8 @@ UNDONE = 8
 ENDING_UNSEEN = 16
 CHILD_PRUNED = 32
 HAS_STARTS = 64  # `send_or_start` has been used on it
+
+_PROGRESS = tuple(Progress)
 
 FINISHED = ("complete", "failed", "cancelled")
 LOCKED = "/* locked */"
@@ -240,7 +242,7 @@ def envelope_of(db: Transaction, run: Run) -> str:
 
 def steps_of(db: Transaction, run: Run) -> list[StepRow]:
     rows = db.execute(f"SELECT {STEP_COLUMNS} FROM flarestep_steps WHERE run = ?", (run.seq,)).fetchall()
-    return sorted(map(read_step, rows), key=lambda step: (step.position, step.key))
+    return sorted(map(read_step, rows), key=STEP_ORDER)
 
 
 def buffered_types_of(db: Transaction, run: Run) -> list[str]:
@@ -265,7 +267,7 @@ def write_step(db: Transaction, run: Run, step: StepRow) -> None:
 def read_step(row: Any) -> StepRow:
     key, position, progress, attempts, started_at, ended_at, wake_at, claimed, undoable, data = row
     return StepRow(
-        key, position, Progress(progress), attempts, started_at, ended_at, wake_at, claimed == 1, undoable == 1, data
+        key, position, _PROGRESS[progress], attempts, started_at, ended_at, wake_at, claimed == 1, undoable == 1, data
     )
 
 
