@@ -1,12 +1,13 @@
-"""The package works once it is installed outside the checkout."""
+"""The package works once it is installed outside the checkout. `python -m scripts.installs` tries each extra too."""
 
 import subprocess
-import sys
+import tomllib
 
 import pytest
 
-from scripts.clone import copy_checkout
-from scripts.environment import run_uv
+from scripts.environment import ROOT
+from scripts.installs.fresh import built_wheel, git_url, install
+from scripts.installs.uses import USES
 
 USER_SCRIPT = """
 import asyncio
@@ -46,29 +47,13 @@ asyncio.run(main())
 """
 
 
-def built_wheel(clone):
-    run_uv("build", "--python", sys.executable, clone)  # By way of the sdist, so that is checked too.
-    [wheel] = clone.glob("dist/*.whl")
-    return wheel
-
-
-def git_url(clone):
-    git = ["git", "-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
-    for arguments in (["init", "--quiet"], ["add", "."], ["commit", "--quiet", "--message", "Snapshot"]):
-        subprocess.run([*git, *arguments], cwd=clone, check=True)
-    return f"git+{clone.as_uri()}"
-
-
 @pytest.mark.parametrize("distribute", [built_wheel, git_url])
 def test_a_users_script_runs_in_a_fresh_environment(distribute, tmp_path):
-    clone, venv, elsewhere = tmp_path / "clone", tmp_path / "venv", tmp_path / "elsewhere"
-    copy_checkout(clone)
-    run_uv("venv", "--python", sys.executable, venv)
-    run_uv("pip", "install", "--python", venv, distribute(clone))
-    elsewhere.mkdir()
+    python = install(tmp_path / "venv", distribute(tmp_path / "clone"))
+    (elsewhere := tmp_path / "elsewhere").mkdir()
     (elsewhere / "main.py").write_text(USER_SCRIPT)
 
-    result = subprocess.run([venv / "bin/python", "-I", "main.py"], cwd=elsewhere, capture_output=True, text=True)
+    result = subprocess.run([python, "-I", "main.py"], cwd=elsewhere, capture_output=True, text=True)
 
     assert result.returncode == 0, result.stderr
     assert result.stdout.splitlines() == [
@@ -78,3 +63,7 @@ def test_a_users_script_runs_in_a_fresh_environment(distribute, tmp_path):
         "doubling 3.30",
         "fake: Decimal('6.60')",
     ]
+
+
+def test_the_script_has_a_use_for_every_extra():
+    assert set(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]) == set(USES)

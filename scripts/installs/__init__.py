@@ -1,0 +1,1 @@
+"""Installs the package as a user would, and uses each extra."""
