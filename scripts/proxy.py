@@ -57,8 +57,9 @@ class Proxy:
         self._thread = threading.Thread(target=self.loop.run_forever, daemon=True)
 
     def __enter__(self) -> Self:
-        self._server = self.loop.run_until_complete(self.loop.create_server(lambda: _Side(self), LOOPBACK, self.port))
         self._thread.start()
+        listening = self.loop.create_server(lambda: _Side(self), LOOPBACK, self.port)
+        self._server = asyncio.run_coroutine_threadsafe(listening, self.loop).result()
         return self
 
     def __exit__(self, *_: object) -> None:

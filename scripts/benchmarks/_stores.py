@@ -56,9 +56,15 @@ def _redis(folder: Path) -> Iterator[str]:
 
 @contextmanager
 def _postgres(folder: Path) -> Iterator[str]:
+    with postgres_server() as server:
+        yield server.url
+
+
+@contextmanager
+def postgres_server() -> Iterator[PostgresServer]:
     path = f"{postgres_programs()}{os.pathsep}{os.environ['PATH']}"  # absurdctl runs psql
     with PostgresServer() as server, patch.dict(os.environ, PATH=path):
-        yield server.url
+        yield server
 
 
 @contextmanager

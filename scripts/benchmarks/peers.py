@@ -34,6 +34,7 @@ class Variant(NamedTuple):
 _ENTRANTS = {
     "flarestep-sqlite": Entrant("flarestep, SQLite", "flarestep", "sqlite"),
     "flarestep-redis": Entrant("flarestep, Redis", "flarestep", "redis"),
+    "flarestep-postgres": Entrant("flarestep, Postgres", "flarestep", "postgres"),
     "dbos-sqlite": Entrant("DBOS, SQLite", "dbos", "sqlite"),
     "dbos-postgres": Entrant("DBOS, Postgres", "dbos", "postgres"),
     "restate": Entrant("Restate", "restate", "restate"),

@@ -20,7 +20,7 @@ WITH_EXAMPLES = [page for page in PAGES if blocks_of(page, "python") and not is_
 
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=name_of)
-def test_the_examples_run(page, tmp_path):
+def test_the_examples_run(page, tmp_path, request):
     files, script = [], []
     for block in blocks_of(page, "python"):
         if named := FILE_NAME.match(block):
@@ -37,6 +37,8 @@ def test_the_examples_run(page, tmp_path):
         "FLARESTEP_TOKEN": "a-token-for-the-examples",
         "PYTHONPATH": os.pathsep.join(dict.fromkeys([str(tmp_path), *(str(path.parent) for path in files)])),
     }
+    if any("DATABASE_URL" in block for block in script):
+        variables["DATABASE_URL"] = request.getfixturevalue("shared_postgres").new_database()
     commands = [[str(Path(__file__).with_name("run_page.py")), *modules]] if script or modules else []
     if tests:
         commands.append(["-m", "pytest", "-q", *tests])

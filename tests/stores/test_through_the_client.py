@@ -10,7 +10,7 @@ from flarestep.core.values._errors import InvalidInputError
 from flarestep.runtime._formats import read_envelope
 
 
-@pytest.fixture(params=["memory", "redis"])
+@pytest.fixture(params=["memory", "redis", "postgres"])
 def backend(request, backend_of):
     with closing(backend_of(request.param)) as backend:
         yield backend

@@ -6,6 +6,7 @@ that it locked, and so passes over one that has changed since the statement bega
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from flarestep.core.model._status import State
@@ -27,6 +28,7 @@ from flarestep.runtime.stores.sql.postgres._sets import NOW, SetStatement
 from flarestep.runtime.stores.sql.postgres._transaction import RENEWING, PostgresTransaction
 from flarestep.runtime.stores.sql.postgres.link._dialect import Query, json_rows
 from flarestep.runtime.stores.sql.postgres.link._scripts import UNDECIDED, Batch, Script
+from flarestep.runtime.stores.sql.postgres.link._wire import RefusedError
 
 _NEW_RUN = (
     "id text, workflow text, envelope text, start_at bigint, parent_id text, starter_id text, labels text, lane text,"
@@ -58,6 +60,13 @@ _TAGGING = """, tagged AS (
 )"""
 _CREATE_PLAIN = SetStatement(_NEW_RUN, _CREATE.format(indexing=""))
 _CREATE_ANY = SetStatement(_NEW_RUN, _CREATE.format(indexing=_STIRRING.format("outcomes") + _TAGGING))
+# A run whose sender was cut off in mid-commit can be seen before the synchronous standby has it. Taking a lock is a
+# write, and the commit of a write waits for the standby.
+_CONFIRM = SetStatement(
+    "id text",
+    "SELECT FROM GIVEN, LATERAL ("
+    "SELECT FROM flarestep_runs WHERE id = given.id AND namespace = ?1 FOR KEY SHARE SKIP LOCKED) AS existing",
+)
 
 
 def _held(condition: str, lock: str = "FOR UPDATE") -> str:
@@ -75,19 +84,21 @@ _MARK = SetStatement(
     "UPDATE flarestep_runs SET flags = flags | given.marks"
     f" FROM {_held(f'{_UNDISTURBED} AND flags & given.marks != given.marks')} WHERE flarestep_runs.ctid = place",
 )
+_FENCED = _held(f"{_UNDISTURBED} AND flags & given.marks = given.marks")
 # A step that is done is never replaced here, since this statement could be one that its sender gave up on long ago.
+_WRITE_STEPS = f"""
+    INSERT INTO flarestep_steps AS stored (run, {STEP_COLUMNS}) SELECT seq, {STEP_COLUMNS} FROM {{}}
+    ON CONFLICT (run, key) DO UPDATE SET {", ".join(f"{name} = excluded.{name}" for name in StepRow._fields[1:])}
+    WHERE stored.progress != {Progress.DONE:d} RETURNING 1
+"""
 _RECORD = SetStatement(
     "id text, epoch bigint, marks integer, key text, position bigint, progress smallint, attempts bigint,"
     " started_at bigint, ended_at bigint, wake_at bigint, claimed smallint, undoable smallint, data text",
     f"""
-    WITH fenced AS MATERIALIZED (SELECT * FROM {_held(f"{_UNDISTURBED} AND flags & given.marks = given.marks")}),
-    written AS (
-        INSERT INTO flarestep_steps AS stored (run, {STEP_COLUMNS}) SELECT seq, {STEP_COLUMNS} FROM fenced
-        ON CONFLICT (run, key) DO UPDATE SET {", ".join(f"{name} = excluded.{name}" for name in StepRow._fields[1:])}
-        WHERE stored.progress != {Progress.DONE:d} RETURNING 1
-    )
+    WITH fenced AS MATERIALIZED (SELECT * FROM {_FENCED}), written AS ({_WRITE_STEPS.format("fenced")})
     SELECT n FROM fenced WHERE (SELECT count(*) FROM written) = (SELECT count(*) FROM fenced)
     """,
+    for_one=_WRITE_STEPS.format(_FENCED),
 )
 _ENDS_ALONE = f"flags & {HAS_STARTS} = 0 AND parent_id IS NULL AND NOT is_watched"
 _FINISH = SetStatement(
@@ -141,6 +152,10 @@ def create_all(batch: Batch, calls: Sequence[tuple[Sequence[NewRun]]]) -> Script
     (result,) = yield [_creation(batch.namespace, batch.fixed_time, runs)], [WORK]
     if len(result.rows) < len(runs):  # the store is in another format
         return [UNDECIDED] * len(calls)
+    if (False,) in result.rows:
+        existing = [(run.id,) for run, (is_made,) in zip(runs, result.rows, strict=True) if not is_made]
+        with suppress(RefusedError):  # the others are committed, so the calls cannot be made again
+            yield [_CONFIRM.of(batch.namespace, None, existing)], ()
     if (True,) in result.rows:
         batch.topics.append(WORK)
     rows = iter(result.rows)

@@ -19,14 +19,16 @@ from flarestep.runtime.stores.sql.postgres._schema import IS_CURRENT, check_form
 from flarestep.runtime.stores.sql.postgres._sets import NOW
 from flarestep.runtime.stores.sql.postgres._transaction import HOLD, PostgresTransaction
 from flarestep.runtime.stores.sql.postgres._turns import Offer, plan_turns
+from flarestep.runtime.stores.sql.postgres._window import WIDE, Window
 from flarestep.runtime.stores.sql.postgres.link._dialect import Query, Result, json_rows
 from flarestep.runtime.stores.sql.postgres.link._scripts import Batch, Request, Script
 from flarestep.runtime.stores.sql.postgres.link._wire import PATIENCE_SECONDS, RefusedError
 
 _LOCKED_PAUSE_MILLIS = 20  # before a worker asks again for a due run that someone has locked
 
-# The parameters: ?3 says which runs, ?4 how many, ?5 the length of a lease, and ?6 when the request was made.
-_FREE = f"due <= {NOW} AND (due <= coalesce(?6, {NOW}) OR state != 'running')"
+# The parameters: ?3 says which runs, ?4 how many, ?5 the length of a lease, ?6 when the request was made, and ?7 and
+# ?8 are a `Span`.
+_FREE = f"due BETWEEN ?7 AND {NOW} AND (due <= coalesce(?6, {NOW}) OR state != 'running')"
 _PICK = "SELECT ctid AS place, due AS was_due, epoch AS last_epoch"
 # The time keeps an epoch from recurring even after the database is restored from a backup.
 _LEASED = f"""leased AS (
@@ -39,8 +41,9 @@ _LEASED = f"""leased AS (
 _RESULT = "SELECT *, (SELECT envelope FROM flarestep_envelopes WHERE run = seq) FROM leased"
 _OF_NAME = "namespace = ?1 AND workflow = name"
 _SURVEY = f"""survey AS MATERIALIZED (
-    SELECT name, (SELECT due FROM {runs_of("name", "''")} ORDER BY due LIMIT 1) AS plain_due,
-        (SELECT due FROM flarestep_lanes WHERE {_OF_NAME} AND due >= 0 ORDER BY due LIMIT 1) AS listed_due,
+    SELECT name, (SELECT due FROM {runs_of("name", "''")} AND due BETWEEN ?7 AND {NOW} + ?8 ORDER BY due LIMIT 1)
+            AS plain_due,
+        (SELECT due FROM flarestep_lanes WHERE {_OF_NAME} AND due <= {NOW} + ?8 ORDER BY due LIMIT 1) AS listed_due,
         (SELECT true FROM flarestep_stirs WHERE {_OF_NAME} LIMIT 1) AS is_stirred
     FROM {NAMES}
 )"""
@@ -129,10 +132,10 @@ WITH picked AS MATERIALIZED (
 """
 
 
-def lease_all_due(batch: Batch, calls: Sequence[tuple[Sequence[str], int, int, int | None]]) -> Script:
+def lease_all_due(window: Window, batch: Batch, calls: Sequence[tuple[Sequence[str], int, int, int | None]]) -> Script:
     answers = []
     for call in calls:
-        answers.append((yield from _lease_due(batch, *call)))
+        answers.append((yield from _lease_due(window, batch, *call)))
     return answers
 
 
@@ -147,11 +150,12 @@ def _patiently(*queries: Query) -> Generator[Request, list[Result], list[Result]
 
 
 def _lease_due(
-    batch: Batch, workflows: Sequence[str], limit: int, lease_millis: int, asked_at: int | None
+    window: Window, batch: Batch, workflows: Sequence[str], limit: int, lease_millis: int, asked_at: int | None
 ) -> Generator[Request, list[Result], LeasedRuns]:
     names = json_rows([[name] for name in dict.fromkeys(workflows)])
-    values = (batch.namespace, batch.fixed_time, names, max(limit, 0), lease_millis, asked_at)
-    leased, outlook = yield from _patiently((_LEASE_WITHOUT_CHOICE, values), (_OUTLOOK, values))
+    span = window.span_for(names) if batch.fixed_time is None else WIDE  # a clock that is set may jump either way
+    values = (batch.namespace, batch.fixed_time, names, max(limit, 0), lease_millis, asked_at, *span)
+    leased, outlook = yield from _patiently((_LEASE_WITHOUT_CHOICE, (*values[:-1], 0)), (_OUTLOOK, values))
     rows = sorted(leased.rows)
     now, next_due, has_choice, is_stirred, version = outlook.rows[0]
     check_format(version)
@@ -160,12 +164,13 @@ def _lease_due(
         now, next_due, _, is_stirred, _ = outlook.rows[0]
     if batch.fixed_time is None:
         batch.server_time = now
+        window.note(names, span, next_due, now)
     if is_stirred:
         next_due = now
     elif limit > 0 and not rows and next_due is not None and next_due <= min(now, asked_at or now):
         next_due = now + _LOCKED_PAUSE_MILLIS
     steps = (yield from _patiently(query))[0].rows if (query := _steps_query(rows)) else []
-    return LeasedRuns(_leased_runs(rows, steps), next_due)
+    return LeasedRuns(_leased_runs(rows, steps), span.cap(next_due, now))
 
 
 def _lease_in_turns(values: tuple[Any, ...]) -> Generator[Request, list[Result], tuple[list[Any], Result]]:
@@ -196,7 +201,7 @@ def lease_named(
     db: PostgresTransaction, run_ids: Sequence[str], limit: int, lease_millis: int, asked_at: int | None
 ) -> LeasedRuns:
     names = json_rows([[run_id] for run_id in dict.fromkeys(run_ids)])
-    values = (db.namespace, db.now, names, max(limit, 0), lease_millis, asked_at)
+    values = (db.namespace, db.now, names, max(limit, 0), lease_millis, asked_at, *WIDE)
     leased, next_due = db.execute(_LEASE_NAMED, values), db.execute(f"SELECT min(due) FROM {_NAMED}", values)
     return LeasedRuns(_take_up(db, sorted(leased.fetchall())), next_due.fetchall()[0][0])
 

@@ -1,5 +1,6 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from flarestep.core.model._status import RunFilter, State, StepWindow
@@ -33,11 +34,12 @@ from flarestep.runtime.stores.sql.postgres import _batches as batches
 from flarestep.runtime.stores.sql.postgres import _leasing as leasing
 from flarestep.runtime.stores.sql.postgres import _queries as queries
 from flarestep.runtime.stores.sql.postgres._client import Client, Scripted, Subject, Transition
+from flarestep.runtime.stores.sql.postgres._renewing import renew
 from flarestep.runtime.stores.sql.postgres._schema import Migration, migrate
-from flarestep.runtime.stores.sql.postgres._transaction import RENEWING, PostgresTransaction, name_of_cell
+from flarestep.runtime.stores.sql.postgres._transaction import name_of_cell
 from flarestep.runtime.stores.sql.postgres._upkeep import gather_endings, ring_earliest, settle_lanes
+from flarestep.runtime.stores.sql.postgres._window import Window
 from flarestep.runtime.stores.sql.postgres.link._address import read_address
-from flarestep.runtime.stores.sql.postgres.link._scripts import UNDECIDED
 from flarestep.runtime.stores.sql.postgres.transactions._database import PostgresDatabase
 
 
@@ -54,7 +56,7 @@ class PostgresStore:
         self._client = client = Client(address, self.namespace, clock)
         self.database = PostgresDatabase(client, self.namespace, clock)
         self._creations = Scripted(client, batches.create_all, lambda *args: Transition(batches.create, args))
-        self._leases = Scripted(client, leasing.lease_all_due, None)
+        self._leases = Scripted(client, partial(leasing.lease_all_due, Window()), None)
         self._writes = Scripted(client, batches.write_all, _write_alone)
         self._reads = Scripted(client, queries.read_all, lambda *args: Transition(queries.read, args, writes=False))
 
@@ -173,23 +175,7 @@ class PostgresStore:
         return self._write(None, leasing.lease_blocked, workflows, build, limit, lease_millis)
 
     def renew(self, leases: Sequence[Lease], lease_millis: int) -> Sequence[Signal]:
-        client, signals = self._client, dict.fromkeys(leases, UNDECIDED)
-        # Twice, since most of the runs that the first try finds locked are only recording a step.
-        for _ in range(2):
-            if left := [lease for lease, signal in signals.items() if signal is UNDECIDED]:
-                flight = client.flight_of(batches.renew_all, [(lease, lease_millis) for lease in left])
-                client.flights.run(flight)
-                signals.update(zip(left, flight.answers or (), strict=True))
-        for (
-            lease,
-            signal,
-        ) in signals.items():  # one at a time, so that a run which stays locked costs no other its lease
-            if signal is UNDECIDED:
-                signals[lease] = client.run(Transition(_renew_alone, (lease, lease_millis)))
-        for signal in signals.values():
-            if isinstance(signal, Exception):
-                raise signal
-        return [signals[lease] for lease in leases]
+        return renew(self._client, leases, lease_millis)
 
     def record(self, lease: Lease, step: StepRow) -> Awaitable[Signal]:
         return self._writes.submit((lease, step))
@@ -253,11 +239,6 @@ class PostgresStore:
 
     def sweep(self, swept: Sequence[str], limit: int) -> Awaitable[Sequence[str]]:
         return self._write("prune", upkeep.sweep, swept, limit)
-
-
-def _renew_alone(db: PostgresTransaction, lease: Lease, lease_millis: int) -> Signal:
-    db.lock = RENEWING
-    return worker.renew(db, [lease], lease_millis)[0]
 
 
 def _write_alone(lease: Lease, *rest: Any) -> Transition:

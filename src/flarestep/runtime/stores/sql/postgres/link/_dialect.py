@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 Query: TypeAlias = tuple[str, Sequence[Any]]
 """SQL whose parameters are written `?` or `?1` and whose tables are named `flarestep_...`, and its values."""
 
+_Form: TypeAlias = tuple[str, list[tuple[int, bool]]]  # the SQL, and which values it takes, and if each is text
 _PARAMETER = re.compile(r"\?(\d*)")
 _TABLE = re.compile(r"\bflarestep_(?=[a-z])")
 _ESCAPE = re.compile("\1[\1\2]")
@@ -46,22 +47,29 @@ def json_rows(rows: Sequence[Sequence[Any]]) -> str:
 class Dialect:
     def __init__(self, schema: str) -> None:
         self.schema = schema
-        self._forms: dict[tuple[Any, ...], tuple[str, list[int]]] = {}
+        self._forms: dict[tuple[Any, ...], _Form] = {}
 
     def bind(self, sql: str, values: Sequence[Any]) -> Statement:
-        key = (sql, *map(type, values))
-        if (form := self._forms.get(key)) is None:
+        text, used = self._form_of(sql, values)
+        return Statement(text, [escape(values[index]) if is_text else int(values[index]) for index, is_text in used])
+
+    def encode(self, sql: str, values: Sequence[Any]) -> tuple[str, list[bytes]]:
+        """As `bind`, with the values as libpq takes them."""
+        text, used = self._form_of(sql, values)
+        return text, [escape(values[index]).encode() if is_text else b"%d" % values[index] for index, is_text in used]
+
+    def _form_of(self, sql: str, values: Sequence[Any]) -> _Form:
+        if (form := self._forms.get(key := (sql, *map(type, values)))) is None:
             if len(self._forms) > _MOST_FORMS:
                 self._forms.clear()
-            form = self._forms[key] = self._form(sql, values)
-        used = [values[index] for index in form[1]]
-        return Statement(form[0], [escape(value) if isinstance(value, str) else int(value) for value in used])
+            form = self._forms[key] = self._new_form(sql, values)
+        return form
 
     def qualify(self, sql: str) -> str:
         return _TABLE.sub(f'"{self.schema}".', sql)
 
-    def _form(self, sql: str, values: Sequence[Any]) -> tuple[str, list[int]]:
-        """The text, and which of the values it takes. Postgres infers too few types, and refuses unused values."""
+    def _new_form(self, sql: str, values: Sequence[Any]) -> _Form:
+        """Postgres infers too few types, and refuses unused values."""
         used: list[int] = []
         highest = 0
 
@@ -75,4 +83,4 @@ class Dialect:
                 used.append(number - 1)
             return f"${used.index(number - 1) + 1}::{'text' if isinstance(value, str) else 'bigint'}"
 
-        return self.qualify(_PARAMETER.sub(parameter, sql)), used
+        return self.qualify(_PARAMETER.sub(parameter, sql)), [(index, isinstance(values[index], str)) for index in used]

@@ -4,14 +4,14 @@ import asyncio
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
 from flarestep.core.values._durations import wall_clock
 from flarestep.runtime.stores._forks import ForkAware
-from flarestep.runtime.stores.sql.postgres.link._channel import Channel
 from flarestep.runtime.stores.sql.postgres.link._dialect import Result
+from flarestep.runtime.stores.sql.postgres.link._herald import Herald
 from flarestep.runtime.stores.sql.postgres.link._pool import Pool
 from flarestep.runtime.stores.sql.postgres.link._scripts import UNDECIDED, Batch, Script
 from flarestep.runtime.stores.sql.postgres.link._wire import REPLY_SECONDS, RefusedError, Wire, no_reply
@@ -23,7 +23,7 @@ _QUICK_SECONDS = 0.0005
 class Flight:
     """A script on its way. `land` gets an answer or an error for each of its `size` calls, on the loop."""
 
-    __slots__ = ("answers", "batch", "error", "land", "loop", "script", "sent_at", "size", "timer", "wire")
+    __slots__ = ("answers", "batch", "error", "land", "loop", "script", "sent_at", "size", "timer", "untold", "wire")
 
     wire: Wire
     loop: asyncio.AbstractEventLoop
@@ -35,11 +35,12 @@ class Flight:
         self.error: Exception | None = None
         self.timer: asyncio.TimerHandle | None = None
         self.sent_at = 0
+        self.untold: Collection[str] = ()
 
 
 class Flights(ForkAware):
-    def __init__(self, pool: Pool, channel: Channel, most_on_loops: int) -> None:
-        self._pool, self._server, self._channel = pool, pool.server, channel
+    def __init__(self, pool: Pool, herald: Herald, most_on_loops: int) -> None:
+        self._pool, self._server, self._herald = pool, pool.server, herald
         self._most_on_loops = 0 if sys.platform == "win32" else most_on_loops  # whose loop cannot watch a socket
         self._on_loops: set[Flight] = set()
         self._lock = threading.Lock()
@@ -48,7 +49,7 @@ class Flights(ForkAware):
 
     def after_fork(self, *, in_child: bool) -> None:
         if in_child:
-            self._inherited, self._on_loops, self._lock = self._on_loops, set(), threading.Lock()
+            self._on_loops, self._lock = set(), threading.Lock()
 
     def close(self) -> None:
         self._drop_stranded()
@@ -149,6 +150,8 @@ class Flights(ForkAware):
 
     def _resume(self, flight: Flight, results: list[Result] | RefusedError | None) -> None:
         script, batch = flight.script, flight.batch
+        if flight.untold:
+            self._herald.tell_soon(flight.untold)
         try:
             queries, topics = script.throw(results) if isinstance(results, RefusedError) else script.send(results)  # type: ignore[arg-type]
         except StopIteration as end:
@@ -157,7 +160,9 @@ class Flights(ForkAware):
                 self._server.note_time(batch.server_time, flight.sent_at)
         else:
             flight.sent_at = flight.sent_at or wall_clock()
-            flight.wire.send_transaction(queries, self._channel.notices(topics))
+            notices = self._herald.notices_now(topics)
+            flight.untold = () if notices else topics
+            flight.wire.send_transaction(queries, notices)
 
     def _fail(self, flight: Flight, error: Exception) -> None:
         """What was refused has been undone, and one call may be to blame, so each then gets a try of its own."""

@@ -32,8 +32,7 @@ class Pool(ForkAware):
         self._lock = threading.Lock()
 
     def after_fork(self, *, in_child: bool) -> None:
-        if in_child:  # Closing a wire would say goodbye on the parent's behalf, and dropping it would warn.
-            _inherited.extend(self._idle)
+        if in_child:
             self._start_afresh()
 
     def close(self) -> None:
@@ -98,6 +97,3 @@ class Pool(ForkAware):
             del job  # or it would keep its values in memory
             with self._lock:
                 self._unfinished -= 1
-
-
-_inherited: list[Wire] = []

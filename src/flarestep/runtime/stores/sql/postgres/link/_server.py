@@ -1,11 +1,14 @@
 """How to reach a Postgres server, what time it has, and what its errors mean."""
 
 import logging
+import os
 import re
 import socket
 import struct
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import psycopg
@@ -13,6 +16,7 @@ import psycopg
 from flarestep.core.values._durations import wall_clock
 from flarestep.core.values._errors import InvalidInputError
 from flarestep.runtime._store import StoreUnavailableError
+from flarestep.runtime.stores._forks import ForkAware
 from flarestep.runtime.stores.sql.postgres.link._address import Address
 from flarestep.runtime.stores.sql.postgres.link._dialect import Dialect
 from flarestep.runtime.stores.sql.postgres.link._wire import RefusedError, Wire
@@ -47,18 +51,33 @@ _NO_PRIVILEGE = "42501"
 _logger = logging.getLogger("flarestep.store")
 
 
-class Server:
+class Server(ForkAware):
     def __init__(self, address: Address, prepare: Callable[[psycopg.Connection[Any], Dialect], object]) -> None:
         """`prepare` sees to the tables."""
         self.address, self.dialect, self._prepare = address, Dialect(address.schema), prepare
         self.clock_offset = 0
         self._has_answered = False
+        self._connections: set[weakref.ref[psycopg.Connection[Any]]] = set()
+        self._forking: list[psycopg.Connection[Any]] = []
+        super().__init__()
+
+    def before_fork(self) -> None:
+        self._forking = [each for reference in self._connections.copy() if (each := reference()) is not None]
+
+    def after_fork(self, *, in_child: bool) -> None:
+        # A child that kept the sockets would keep its parent's sessions alive, and closing them would end those.
+        for connection in self._forking if in_child else ():
+            with suppress(psycopg.Error), Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), connection.fileno())
+            connection.close()
+        self._forking = []
 
     def connect(self, **parameters: Any) -> psycopg.Connection[Any]:
         """A plain connection in autocommit, with the server's own settings. Pass its errors to `translate`."""
         chosen = _DEFAULTS | self.address.parameters | parameters | {"client_encoding": "utf8"}
         connection = psycopg.connect(autocommit=True, prepare_threshold=None, **chosen)  # type: ignore[arg-type]
         _discard_unsent_on_close(connection.fileno())
+        self._connections.add(weakref.ref(connection, self._connections.discard))
         return connection
 
     def inspect(self, connection: psycopg.Connection[Any]) -> bool:

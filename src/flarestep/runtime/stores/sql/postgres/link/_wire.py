@@ -42,9 +42,10 @@ class Wire:
 
     def __init__(self, connection: psycopg.Connection[Any], dialect: Dialect, settings: Query | None) -> None:
         """`settings` begins each transaction behind a pooler, where nothing lasts from one to the next."""
-        self._connection, self._pq, self._bind = connection, connection.pgconn, dialect.bind
+        self._connection, self._pq, self._encode = connection, connection.pgconn, dialect.encode
         self.opening: list[Query] = [] if settings is None else [settings]
         self.socket = self._pq.socket
+        self._poll = select.poll() if hasattr(select, "poll") else None  # which Windows lacks
         self.is_busy = self.is_sending = False
         self._names: dict[str, bytes] = {}
         self._last_name = 0
@@ -65,17 +66,15 @@ class Wire:
         self.send([BEGIN, *self.opening, *queries, COMMIT], hints)
         self._wanted = slice(1 + len(self.opening), self._needed - 1)
 
-    def send(self, queries: Sequence[Query], hints: Sequence[Query] = (), *, prepare: bool = True) -> None:
-        commands = []
-        for sql, values in (*queries, *hints):  # first, since a value that cannot be encoded must leave no trace
-            text, used = self._bind(sql, values)
-            commands.append((text, [b"%d" % value if type(value) is int else value.encode() for value in used]))  # type: ignore[union-attr]
+    def send(self, queries: Sequence[Query], hints: Sequence[Query] = ()) -> None:
+        # First, since a value that cannot be encoded must leave no trace.
+        commands = [self._encode(sql, values) for sql, values in (*queries, *hints)]
         self.is_busy, self._results, self._refusal = True, [], None
         self._wanted, self._needed, self._has_hints = slice(0, len(queries)), len(queries), bool(hints)
         connection, expected = self._pq, self._expected
         for text, encoded in commands:
-            name = self._names.get(text) if prepare else None
-            if name is None and prepare and not self.opening and len(self._names) < _MOST_PREPARED:
+            name = self._names.get(text)
+            if name is None and not self.opening and len(self._names) < _MOST_PREPARED:
                 self._last_name += 1
                 name = self._names[text] = b"flarestep%d" % self._last_name
                 connection.send_prepare(name, text.encode())
@@ -143,11 +142,10 @@ class Wire:
 
     def wait(self, seconds: float) -> bool:
         """Whether there is something to `advance` on within that time."""
-        if not hasattr(select, "poll"):  # Windows
+        if self._poll is None:
             return any(select.select([self.socket], [self.socket] if self.is_sending else [], [], seconds))
-        poll = select.poll()
-        poll.register(self.socket, select.POLLIN | select.POLLOUT if self.is_sending else select.POLLIN)
-        return bool(poll.poll(seconds * 1000))
+        self._poll.register(self.socket, select.POLLIN | select.POLLOUT if self.is_sending else select.POLLIN)
+        return bool(self._poll.poll(seconds * 1000))
 
     def receive(self) -> list[Result]:
         """Blocks until the round trip is over."""
