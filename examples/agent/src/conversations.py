@@ -34,10 +34,10 @@ async def conversation(ctx: Context, customer: str) -> None:
 
 
 async def take_turn(ctx: Context, customer: str, message: Message) -> None:
-    await ctx.step("save message", services.save, customer, "customer", message.id, message.text)
+    question = await ctx.step("save message", services.save_question, customer, message.id, message.text)
     await ctx.publish({"message": message.id, "stage": "thinking"})
     try:
-        answer = await ctx.step("ask model", services.ask_model, customer, limit=model, retry=Retry(attempts=3))
+        answer = await ctx.step("ask model", services.ask_model, question, limit=model, retry=Retry(attempts=3))
     except StepFailedError:  # A failed run would leave every later message unanswered.
         answer = services.Answer(text=APOLOGY)
 

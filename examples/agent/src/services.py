@@ -12,6 +12,11 @@ from flarestep import Done, NotDone, RetryAfter, current_step
 DEFAULT_INSTRUCTIONS = "You are a shop's support agent. Be brief."
 
 
+class Question(BaseModel):
+    instructions: str
+    messages: list[dict[str, str]]
+
+
 class Answer(BaseModel):
     text: str
     refund_order: str | None = None
@@ -28,13 +33,18 @@ async def save(customer: str, role: str, id: str, text: str) -> None:
     await current_step().env.DB.prepare(sql).bind(customer, role, id, text).run()
 
 
-async def ask_model(customer: str) -> Answer:
+async def save_question(customer: str, id: str, text: str) -> Question:
+    await save(customer, "customer", id, text)
     env = current_step().env
     instructions = await env.SETTINGS.get("instructions") or DEFAULT_INSTRUCTIONS  # Staff edit it without a deploy.
     sql = "SELECT role, text FROM messages WHERE customer = ? ORDER BY position DESC LIMIT 20"
     latest = await env.DB.prepare(sql).bind(customer).all()
-    question = {"instructions": instructions, "messages": latest.results[::-1]}
-    return Answer.model_validate(await _call("POST", env.MODEL_URL, question))
+    return Question(instructions=instructions, messages=latest.results[::-1])
+
+
+async def ask_model(question: Question) -> Answer:
+    """It reads nothing first, since a limit counts on a step making its call as soon as it begins."""
+    return Answer.model_validate(await _call("POST", current_step().env.MODEL_URL, question.model_dump()))
 
 
 async def mark_for_refund(customer: str, order_id: str, message_id: str) -> Order | None:

@@ -89,7 +89,6 @@ async def test_the_stand_ins_answer_as_d1_kv_and_the_asgi_adapter_do(served):
 async def converse(worker, model, customers, turns_each):
     """Every customer sends all their messages at once. The Worker is killed during everyone's second turn."""
     said = {customer: [f"{customer} says {turn}" for turn in range(turns_each)] for customer in customers}
-    # A run that went on would have events on their way, which the local engine reorders if they come before its wake.
     second_turns = {texts[1] for texts in said.values()}
     model.holds = lambda kind, fields: fields.get("messages", [{}])[-1].get("text") in second_turns
 
@@ -103,7 +102,7 @@ async def converse(worker, model, customers, turns_each):
         worker.kill()
         model.released.set()
         worker.start()
-        # The local engine needs an event to wake an instance, and lets that one overwrite a buffered one of its type.
+        # The local engine needs an event to wake an instance.
         await asyncio.gather(*(staff.get(conversation, customer).send_event("wake") for customer in customers))
         # The webhook repeats its last delivery, and makes one more.
         await asyncio.gather(*(send(http, customer, [turns_each - 2, turns_each - 1]) for customer in customers))
