@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from flarestep import Client, Runtime, SendError, State
+from flarestep import Client, Run, Runtime, SendError, State
 from scripts.benchmarks._processes import scratch_folder
 from scripts.benchmarks.charges.worker.charges_app import pay, registry
 from scripts.environment import ROOT
@@ -105,6 +105,13 @@ def _start(backend: str, stack: ExitStack) -> tuple[Client, Callable[[], None]]:
     return stack.enter_context(Client(url)), replace
 
 
+def _wake(runs: list[Run[None]], charged: set[str]) -> None:
+    """The local engine resumes a run only for an event. Those that have charged hold up nobody, so they come last."""
+    for run in sorted(runs, key=lambda run: run.id in charged):
+        with suppress(SendError):
+            run.send_event("wake")
+
+
 def measure(backend: str, count: int, kills: int, limit: str) -> dict[str, float]:
     with ExitStack() as stack:
         provider = stack.enter_context(Provider(has_rate=limit != "concurrency"))
@@ -120,12 +127,15 @@ def measure(backend: str, count: int, kills: int, limit: str) -> dict[str, float
             while len(provider.charges) < number and time.monotonic() < deadline:
                 time.sleep(0.05)
 
+        restarting = waking = 0.0
         for number in range(1, kills + 1):
             await_charges(count * number // (kills + 1))
+            killed_at = time.monotonic()
             kill()
-            for run in runs if backend == "workerd" else ():  # the local engine resumes a run only for an event
-                with suppress(SendError):
-                    run.send_event("wake")
+            restarting += (started_at := time.monotonic()) - killed_at
+            if backend == "workerd":
+                _wake(runs, {path.rpartition("/")[2] for path in list(provider.charges)})
+            waking += time.monotonic() - started_at
         await_charges(count)
         unfinished = 0
         for run in runs:
@@ -134,6 +144,8 @@ def measure(backend: str, count: int, kills: int, limit: str) -> dict[str, float
             unfinished += status.state is not State.COMPLETE
         return {
             "seconds from the first charge to the last": round(provider.times[-1] - provider.times[0], 2),
+            "of those, restarting": round(restarting, 2),
+            "of those, sending every run an event to wake it": round(waking, 2),
             "most calls at once for a key": provider.most_at_once,
             "429s": provider.refusals,
             "repeated charges": provider.charges.total() - len(provider.charges),

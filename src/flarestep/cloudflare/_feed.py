@@ -21,10 +21,17 @@ PATIENCE_SECONDS = 10.0
 _LACKING = "The log has not shown an event that is known to be in it"
 _LOOK_SECONDS = 0.1
 _REQUESTS_IN_FLIGHT = 32
+_LARGE_ONES_IN_FLIGHT = 16  # each may bring a megabyte
 _FIELDS = (
     *("type", "eventId", "timestamp", "stepName", "attempt", "durationMs", "eventType", "output"),
     *("error", "name", "message", "config", "timeout"),
 )
+
+
+class TooLarge(Exception):
+    def __init__(self, events: list[LogEvent]) -> None:
+        self.events = events
+        """Some of those that it has read."""
 
 
 class Feed:
@@ -41,19 +48,27 @@ class Feed:
         self._pump.raise_any_error()
         return all(pull.done() for pull in self._pump.pulls)
 
-    async def read_past(self, *, linger: bool = False) -> list[LogEvent]:
-        """With `linger`, or once there proves to be a past, the silence must also outlast the echo."""
-        pump = self._pump
+    async def read_past(self, *, linger: bool = False, most_chars: int | None = None) -> list[LogEvent]:
+        """With `linger`, or once there proves to be a past, the silence must also outlast the echo.
+
+        With `most_chars`, it raises `TooLarge` once it has read more than that.
+        """
+        pump, events = self._pump, list[LogEvent]()
+        widest = _REQUESTS_IN_FLIGHT if most_chars is None else _LARGE_ONES_IN_FLIGHT
         # Each echo after the first follows an event of the subscription's own, so the echo never runs out of them.
         while not self.has_ended:
             count, asked = pump.count(), self._clock()
             await answer_of(asyncio.ensure_future(self._echo.next()))
-            if pump.count() == count and (linger or count):
+            if pump.count() == count and (linger or count or events):
                 await platform.linger(self._clock() - asked)
             if pump.count() == count:
                 break
-            pump.widen(min(pump.count() // 2, _REQUESTS_IN_FLIGHT))  # each one left over at the end is wasted
-        return self._take()
+            pump.widen(min((len(events) + pump.count()) // 2, widest))  # each one left over at the end is wasted
+            if most_chars is not None:
+                events += loads(text := pump.take(_FIELDS))
+                if (most_chars := most_chars - len(text)) < 0:
+                    raise TooLarge(events)
+        return self._take(*events)
 
     async def read_more(self) -> list[LogEvent]:
         """For a reader who knows that there is more."""
@@ -68,8 +83,8 @@ class Feed:
             await asyncio.wait(self._pump.pulls, timeout=min(left, _LOOK_SECONDS))
         return self._take()
 
-    def _take(self) -> list[LogEvent]:
-        return sorted(loads(self._pump.take(_FIELDS)), key=lambda event: event["eventId"])
+    def _take(self, *earlier: LogEvent) -> list[LogEvent]:
+        return sorted([*earlier, *loads(self._pump.take(_FIELDS))], key=lambda event: event["eventId"])
 
     def close(self) -> None:
         self._pump.close()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from flarestep.client.cloudflare import _closing as closing
 from flarestep.client.cloudflare._marks import CLAIM_MARK, Origin, origin_of, steps_used_at, without_occurrence
-from flarestep.cloudflare._feed import LogEvent, answer_of, open_feed, read_until
+from flarestep.cloudflare._feed import LogEvent, TooLarge, answer_of, open_feed, read_until
 from flarestep.cloudflare._platform import platform
 from flarestep.core.model._envelope import RunAddress
 from flarestep.core.model._holds import unreadable_key
@@ -32,10 +32,13 @@ STILL_RUNNING = "The body is still running, and the next attempt goes on waiting
 WAITS = " ms. This attempt only waited. "
 TURNED_AWAY = " ms. This attempt was turned away. "
 
-# `attempt_completed` stands in for `step_completed`, which carries the whole record.
+# Either says that a step has ended. The first carries its output, and the second serves once those are too much.
+_WITH_OUTPUT, _WITHOUT_OUTPUT = "step_completed", "attempt_completed"
+_MOST_OUTPUT_CHARS = 2_000_000
 _EVENTS: dict[str, Kind] = {
     "step_started": "step",
-    "attempt_completed": "step",
+    _WITH_OUTPUT: "step",
+    _WITHOUT_OUTPUT: "step",
     "attempt_errored": "step",
     "sleep_started": "sleep",
     "sleep_completed": "sleep",
@@ -94,6 +97,9 @@ class Journal:
         self.on_obstacle: Callable[[], None] = lambda: None
         self._hidden: set[str] = set()
         self._records: dict[str, str] = {}
+        self.outputs: dict[str, str] = {}
+        """What the engine holds for steps, by `kind:name`, as far as it came with the log and has not been used."""
+        self._reads_outputs = True
         self._cursor: int | None = None  # where the past seemed to end when it was first read
         self._known_event = 0
 
@@ -234,17 +240,37 @@ class Journal:
         events = await self._persist(lambda: read_until(self.instance, types, self._cursor or 0, is_the_attempt))
         missed = [event["eventId"] for event in events if event["type"] in _SIGNS_OF_A_PAST and was_missed(event)]
         self._known_event = max(missed, default=0)
+        self._reads_outputs = self._reads_outputs and not missed  # the next reading has to show that very event
         return not missed
 
     async def _read_past(self) -> list[LogEvent]:
-        async with open_feed(self.instance, [*_EVENTS, *_ROLLBACK_EVENTS]) as feed:
-            events = await feed.read_past(linger=self.may_have_past)
+        if self._reads_outputs:
+            try:
+                return self._keep_outputs(await self._read_all_but(_WITHOUT_OUTPUT, _MOST_OUTPUT_CHARS))
+            except TooLarge as reading:
+                self._keep_outputs(reading.events)
+                self._reads_outputs = False
+        return await self._read_all_but(_WITH_OUTPUT, None)
+
+    def _keep_outputs(self, events: list[LogEvent]) -> list[LogEvent]:
+        for event in events:
+            if isinstance(output := event.get("output"), str):
+                self.outputs[f"step:{without_occurrence(event['stepName'])}"] = output
+        return events
+
+    async def _read_all_but(self, left_out: str, most_chars: int | None) -> list[LogEvent]:
+        types = [each for each in (*_EVENTS, *_ROLLBACK_EVENTS) if each != left_out]
+        async with open_feed(self.instance, types) as feed:
+            events = await feed.read_past(linger=self.may_have_past, most_chars=most_chars)
             while (events[-1]["eventId"] if events else 0) < self._known_event:
                 events += await feed.read_more()
             return events
 
     async def _load_records(self, *more: str) -> None:
         wanted = {call_id for call_id, begun in self.begun.items() if begun.kind == "step" and begun.done}
+        for call_id in wanted.intersection(self.outputs).difference(self._records):
+            if (output := self.outputs.get(call_id)) is not None:
+                self._records[call_id] = await self._unpack(call_id.removeprefix("step:"), output)
         if wanted := wanted.union(more).difference(self._records):
             await self._persist(partial(self._read_records, wanted))
 

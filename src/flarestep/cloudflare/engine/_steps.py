@@ -16,6 +16,7 @@ from flarestep.cloudflare.engine._rollback import Rollbacks
 from flarestep.core.model._packing import unpack
 from flarestep.core.model._records import write_record
 from flarestep.core.ports import StepCall, StepFuture
+from flarestep.core.replay.journal._journal import constant
 from flarestep.core.values._durations import MINUTE
 from flarestep.core.values._json import dumps, loads
 from flarestep.core.values._sealed import is_sealed
@@ -114,8 +115,20 @@ class Steps:
         elif calls.is_undoing and call_id not in calls.asked:
             if calls.journal.is_done(call_id):
                 self._read_from_journal(call.name, hand_on)
-        else:
+        elif (output := self._output_at_hand(call_id, call)) is None:
             calls.call(call_id, partial(self._begin, step, at_once), stored, refused)
+        elif (seal := calls.journal.seal) is None:
+            stored(output)
+        else:
+            calls.call(call_id, lambda: seal.record_from(constant(output), call.name, lambda: None), stored)
+
+    def _output_at_hand(self, call_id: str, call: StepCall) -> str | None:
+        """It spares a replayed step its call to the engine, unless the engine has to be given a rollback handler."""
+        journal = self._calls.journal
+        if (output := journal.outputs.pop(call_id, None)) is None or call_id in self._calls.asked:
+            return None
+        begun = journal.begun.get(call_id)
+        return output if begun is not None and begun.origin == "plain" and call.undo is None else None
 
     def _read_from_journal(self, name: str, then: Callable[[str], None]) -> None:
         """For a record that the engine has given once already, or no longer gives since the run is being undone."""

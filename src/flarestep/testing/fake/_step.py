@@ -58,7 +58,6 @@ class FakeStep:
     def __init__(self, instance: Shared) -> None:
         self._instance, self._clock = instance, instance.clock
         self._counts: Counter[str] = Counter()
-        self._dos = 0
         self.now = instance.clock.now
         self.aborted: asyncio.Future[PlatformError] = asyncio.get_running_loop().create_future()
         self.tasks: set[asyncio.Task[Any]] = set()
@@ -102,15 +101,13 @@ class FakeStep:
         await self._clock.wait_at_most(work, millis)
 
     def do(self, name: str, config: dict[str, Any], body: Callable[..., Any], options: Any = None) -> asyncio.Task[Any]:
-        self._dos += 1
-        return self._start(self._do(name, *self._slot("do", name), self._dos, config, body, options))
+        return self._start(self._do(name, *self._slot("do", name), config, body, options))
 
     async def _do(
         self,
         name: str,
         key: str,
         slot: Slot,
-        number: int,
         config: dict[str, Any],
         body: Callable[..., Any],
         options: Any,
@@ -118,7 +115,9 @@ class FakeStep:
         instance = self._instance
         if instance.is_rolling_back:
             raise limits.fatal("Cannot execute steps during rollback phase")
-        if number > instance.max_steps:
+        # As documented, the limit is on the instance. The local engine counts only the calls of one execution.
+        is_at_limit = key not in instance.slots and len(instance.slots) >= instance.max_steps
+        if is_at_limit and sum(each.startswith("do:") for each in instance.slots) >= instance.max_steps:
             raise limits.fatal(f"The limit of {instance.max_steps} steps has been reached.")
         limits.check_step_name(name)
         limits.check_config(name, config)
