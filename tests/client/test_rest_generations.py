@@ -32,7 +32,7 @@ async def test_an_event_that_rest_sends_during_the_handover_is_delivered_or_refu
         await worker.until_noted(run, "at the gate")
 
         async def send_until_refused(sender):
-            with pytest.raises(SendError, match=r"later generation|has ended"):  # noqa: PT012
+            with pytest.raises(SendError, match=r"later generation|has ended"):
                 for number in count():
                     await rest.get(run.workflow, run.id).send_event("message", f"{sender}{number}")
                     acknowledged.append(f"{sender}{number}")

@@ -35,6 +35,29 @@ async def test_a_sleep_keeps_its_first_deadline_when_its_duration_changes(on_loc
     assert await run.result(timeout=30) == "woke"
 
 
+async def test_a_history_with_more_results_than_a_replay_keeps_at_hand_is_read_whole(on_cloudflare):
+    run = await on_cloudflare.start("engine/large-results")
+    assert await on_cloudflare.finish(run) == [800_000] * 4
+    assert await on_cloudflare.journal(run) == ["noise"] * 4
+
+
+@pytest.mark.parametrize("ending", ["fail", "cancel"])
+async def test_undos_that_the_local_engine_forgets_at_a_quick_resume_still_run(on_workerd, ending):
+    run = await on_workerd.start("engine/between-steps", ending)
+    await on_workerd.until_noted(run, "busy")
+    await run.pause()
+    await on_workerd.until(run, State.PAUSED)
+    await run.resume()
+    await on_workerd.write(run, "open")
+    if ending == "cancel":
+        await on_workerd.until_at(run)
+        await run.cancel()
+    error = (await on_workerd.until(run, State.FAILED if ending == "fail" else State.CANCELLED)).error
+    assert error is None or error.undo is None
+    undone = [line for line in await on_workerd.journal(run) if line.startswith("unbook")]
+    assert undone == ["unbook car"] * (ending == "cancel") + ["unbook hotel", "unbook flight"]
+
+
 async def test_a_cancel_straight_after_a_resume_runs_every_undo(on_local_cloudflare):
     backend = on_local_cloudflare
     run = await backend.start("engine/many-undos", 40)

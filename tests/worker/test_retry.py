@@ -9,7 +9,7 @@ import pytest
 
 from flarestep import Context, EventTimeoutError, NonRetryableError, Registry, SendError, State, pipeline, workflow
 from flarestep.client.cloudflare._closing import is_errand_id
-from flarestep.core.define._awaited import awaited_types
+from flarestep.core.define._awaited import awaited_types, computes_a_type
 from flarestep.testing import FakeWorkflowBinding
 from flarestep.testing.fake._instance import FakeInstance
 from tests.formats import workflows as stored
@@ -208,9 +208,13 @@ def test_the_types_that_a_workflow_names_are_found_in_its_code():
         await ctx.wait_for_event(Kind.SENT.value, timeout=1)
         await ctx.wait_for_event(closed_over, timeout=1)
         await ctx.wait_for_event(computed, timeout=1)
+        await ctx.wait_for_event(f"paid-{computed}", timeout=1)
+        await ctx.wait_for_event("sent-" + computed, timeout=1)
+        await ctx.wait_for_event("late", timeout=60 * len(computed))
 
     inner = pipeline("inner", int).wait_for_event("nested", timeout=1)
-    assert awaited_types(named) == {"paid", "sent", "review", "closed"}
+    assert awaited_types(named) == {"paid", "sent", "review", "closed", "late"}
+    assert (computes_a_type(named), computes_a_type(order), computes_a_type(inner)) == (True, False, False)
     assert awaited_types(pipeline("outer", int).wait_for_event("own", timeout=1).then(inner.as_step())) == {
         "own",
         "nested",

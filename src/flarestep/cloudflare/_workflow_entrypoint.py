@@ -15,11 +15,11 @@ from flarestep.cloudflare._configured import Configured
 from flarestep.cloudflare._keys import worker_keys
 from flarestep.cloudflare._platform import platform, read_member, read_timestamp
 from flarestep.cloudflare._r2 import R2Blobs
+from flarestep.cloudflare.engine._buffer import types_named_by
 from flarestep.cloudflare.engine._calls import Calls, Reporter
 from flarestep.cloudflare.engine._engine import CloudflareEngine
 from flarestep.cloudflare.engine._journal import Journal
 from flarestep.core._execution import Execution
-from flarestep.core.define._awaited import awaited_types
 from flarestep.core.define._continuing import continues
 from flarestep.core.define._registry import Registry
 from flarestep.core.model._envelope import Envelope
@@ -204,10 +204,9 @@ class _Runner(Configured):
         handover: "Handover | None",
     ) -> Outcome:
         """Keep what the run needs in order to go on, after a retry or in its next generation."""
-        workflow = self._registry().get(envelope.name)
-        types = partial(awaited_types, workflow) if workflow is not None else set
+        types = partial(types_named_by, self._registry().get(envelope.name), envelope.address)
         if outcome.failure is not None:
-            await engine.leave_retry_point(outcome.failure, types())
+            await engine.prepare_to_fail(outcome.failure, types)
         if handover is None or not handover.is_needed:
             return outcome
         return await handover.close(outcome, execution.held_events, lambda: engine.take_unread(types()))

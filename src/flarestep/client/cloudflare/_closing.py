@@ -1,6 +1,7 @@
 """What an instance writes into its log as it fails or hands its run on, so that the run can go on later.
 
     @unread3          a wait that takes an event out of the engine's buffer, which the instance's end would empty
+    @undos-NONCE      a step whose rollback handler runs the undos that the local engine has forgotten
     @retry-NONCE      the note of a retry, written ahead by a run that fails with nothing to undo
     @failed-NONCE     the *retry point*: a sleep that begins while that note is being written
 
@@ -21,6 +22,7 @@ HANDOVER = StepKey.of_run(Role.HANDOVER).text
 _NOTE = f"@{Role.RETRY}-"
 _POINT = "@failed-"
 _UNREAD = "@unread"
+UNDOS = "@undos-"
 _TOOK = re.compile(r"(.+)@took(\d+)", re.DOTALL)
 _ERRAND_ID = re.compile(r"flarestep-retry-[0-9a-f]{32}-\d+")
 
@@ -65,7 +67,7 @@ def rest_of_sleep(sleep: str, retries: int) -> str:
 
 
 def is_closing_mark(name: str) -> bool:
-    return name.startswith((_UNREAD, _NOTE, _POINT)) or name == HANDOVER
+    return name.startswith((_UNREAD, UNDOS, _NOTE, _POINT)) or name == HANDOVER
 
 
 def errand_id(instance_id: str, point: str, number: int) -> str:

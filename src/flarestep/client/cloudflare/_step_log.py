@@ -113,4 +113,4 @@ class StepLog:
 def _is_shown(step: StepInfo, sleeps: set[str]) -> bool:
     if closing.is_retry_note(step.name):
         return step.state == "complete" and closing.was_acted_on(step.name, sleeps)
-    return not (closing.is_retry_point(step.name) or closing.is_unread(step.name))
+    return step.kind == "undo" or step.name == closing.HANDOVER or not closing.is_closing_mark(step.name)

@@ -15,7 +15,11 @@ from flarestep.client.cloudflare._closing import is_unread, unread_name
 from flarestep.client.cloudflare._instances import event_payload
 from flarestep.cloudflare._platform import platform
 from flarestep.cloudflare.engine._calls import Calls
+from flarestep.core.define._awaited import awaited_types, computes_a_type
+from flarestep.core.define._workflow import Workflow
+from flarestep.core.model._envelope import RunAddress
 from flarestep.core.ports import Delivery, Event, HeldEvent
+from flarestep.core.replay._logging import LOGGER
 from flarestep.core.values._durations import SECOND
 from flarestep.core.values._json import dumps
 from flarestep.core.values._names import to_cloudflare_name
@@ -90,6 +94,16 @@ class Buffer:
                     break
                 self._keep(name, event_type, delivery)
         return True
+
+
+def types_named_by(workflow: Workflow[Any, Any] | None, run: RunAddress) -> set[str]:
+    if workflow is not None and computes_a_type(workflow):
+        LOGGER.warning(
+            "The code of %s computes an event type. If Cloudflare is holding an event of a type that the run has not "
+            "waited for yet, it will drop it. Send it again once the run has been retried or has continued as new.",
+            run,
+        )
+    return set() if workflow is None else awaited_types(workflow)
 
 
 async def until_answered(calls: Calls, *call_ids: str) -> None:

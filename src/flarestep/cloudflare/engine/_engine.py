@@ -14,7 +14,7 @@ from flarestep.cloudflare.engine._calls import Calls
 from flarestep.cloudflare.engine._journal import Begun
 from flarestep.cloudflare.engine._limit import StepLimit
 from flarestep.cloudflare.engine._retry_point import write_retry_point
-from flarestep.cloudflare.engine._rollback import CATCHING_UP_SECONDS
+from flarestep.cloudflare.engine._rollback import CATCHING_UP_SECONDS, add_a_handler
 from flarestep.cloudflare.engine._steps import Steps
 from flarestep.core.model._answers import LOOK_AGAIN
 from flarestep.core.model._failure import Failure
@@ -86,7 +86,13 @@ class CloudflareEngine:
             await asyncio.wait_for(self.offer_every_undo(), CATCHING_UP_SECONDS)
         await self._steps.rollbacks.until_next_is_known()
 
-    async def leave_retry_point(self, failure: Failure, types: Iterable[str]) -> None:
+    async def prepare_to_fail(self, failure: Failure, types: Callable[[], Iterable[str]]) -> None:
+        """`types` gives the event types that the workflow's code names."""
+        if self._limit.room and await self._steps.rollbacks.are_forgotten():
+            await add_a_handler(self)
+        await self._leave_retry_point(failure, types)
+
+    async def _leave_retry_point(self, failure: Failure, types: Callable[[], Iterable[str]]) -> None:
         """Unless the failure is going to undo something, or the run has too few steps left. It then stays failed."""
 
         def has_room() -> bool:
@@ -94,7 +100,7 @@ class CloudflareEngine:
 
         if await self._steps.has_anything_to_undo():
             return
-        if await self._buffer.drain(self._may_be_buffered(types), has_room) and self._limit.room:
+        if await self._buffer.drain(self._may_be_buffered(types()), has_room) and self._limit.room:
             await write_retry_point(self, self._calls, failure)
 
     async def take_unread(self, types: Iterable[str]) -> list[HeldEvent]:

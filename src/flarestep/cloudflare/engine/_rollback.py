@@ -4,6 +4,9 @@ The engine learns of a handler only when a replay reaches its step, and it gives
 the newest step with an undo is asked for ahead of the replay. If a rollback then begins early, or the code no longer
 reaches every step, that step's handler lets the replay catch up and runs the remaining undos itself.
 
+The local engine also forgets every handler if it is resumed before the paused execution has noticed the pause. That
+execution then goes on. So its newest handler runs the remaining undos too, and a failure adds a step to have one.
+
 A handler is told no attempt number, and the engine has let go of a delay function by the time it would call it. So the
 attempts are counted here and their delays spent here, where waiting costs nothing. If the isolate is lost, the count
 starts again, which only ever makes the undo more patient.
@@ -11,20 +14,24 @@ starts again, which only ever makes the undo more patient.
 
 import asyncio
 import contextvars
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from flarestep.client.cloudflare._closing import UNDOS
 from flarestep.client.cloudflare._marks import ALL_UNDONE, LONGEST_ATTEMPT
+from flarestep.cloudflare._feed import answer_of
 from flarestep.cloudflare._platform import platform
 from flarestep.cloudflare.engine._attempts import MOST_RETRIES, Attempts, OpenStep
 from flarestep.cloudflare.engine._calls import Calls
 from flarestep.cloudflare.engine._journal import Begun
 from flarestep.core.model._failure import Failure, cancelled_with
-from flarestep.core.model._records import has_result
+from flarestep.core.model._records import has_result, write_failure
 from flarestep.core.model._status import State
-from flarestep.core.ports import Postponed, TryAgain, UndoCall, UndoFailed
+from flarestep.core.ports import Engine, Postponed, StepCall, TryAgain, UndoCall, UndoFailed
+from flarestep.core.replay.journal._journal import constant
 from flarestep.core.values._durations import MINUTE
 from flarestep.core.values._retry_after import MOST_POSTPONEMENTS
 
@@ -81,15 +88,16 @@ class Rollbacks:
     def __init__(self, calls: Calls, attempts: Attempts, steps: Mapping[str, OpenStep]) -> None:
         self._calls, self._attempts, self._steps = calls, attempts, steps
         self._undos: dict[str, _Undo] = {}
-        self._handlers: set[str] = set()
+        self._handlers: dict[str, None] = {}  # in the order of their steps' beginning
         self._ahead: set[str] = set()
         self._known_to_engine: set[str] = set()
         self._awaited: dict[str, asyncio.Future[None]] = {}
         self._is_sealed = False
+        self._are_forgotten: bool | None = None
 
     def options(self, step: OpenStep) -> Any:
         """The last argument of `step.do`."""
-        self._handlers.add(step.name)
+        self._handlers[step.name] = None
         if (undo := _undo_of(step)) is None:
             self._ahead.add(step.name)
         limit = MOST_RETRIES if undo is None else min(undo.max_attempts + _SPARE_ATTEMPTS, MOST_RETRIES)
@@ -119,6 +127,15 @@ class Rollbacks:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._calls.caught_up(), CATCHING_UP_SECONDS)
 
+    async def are_forgotten(self) -> bool:
+        """Such a resume leaves the instance queued for as long as the old execution goes on."""
+        if self._are_forgotten is None and self._handlers:
+            self._are_forgotten = False
+            with suppress(platform.PlatformError, TimeoutError):
+                status = await answer_of(self._calls.journal.instance.status())
+                self._are_forgotten = platform.member(status, "status") == "queued"
+        return bool(self._are_forgotten)
+
     def _handle(self, step: OpenStep, info: Any) -> Any:
         self._calls.is_undoing = True
         work = partial(self._roll_back_or_report, step, platform.member(info, "output"))
@@ -138,9 +155,13 @@ class Rollbacks:
             self._is_sealed = True
             self._calls.seal()
         await self._undo(step, output)
-        if step.name not in self._ahead:
+        if await self.are_forgotten():
+            self._known_to_engine.clear()
+        elif step.name not in self._ahead:
             return
-        steps = self._calls.journal.steps()
+        journal = self._calls.journal
+        since = [name for name in self._handlers if f"step:{name}" not in journal.begun]
+        steps = journal.steps() + [Begun("step", name, origin="undoable") for name in since]
         own = [each.name for each in steps].index(step.name)
         older = [each for each in reversed(steps[:own]) if each.origin != "plain"]
         if _undo_of(step) and all(each.name in self._known_to_engine for each in older if each.origin == "undoable"):
@@ -167,6 +188,13 @@ class Rollbacks:
 
     async def _may_have_acted(self, step: Begun) -> bool:
         return has_result(await self._calls.journal.record(step.name)) if step.done else not step.never_ran
+
+
+async def add_a_handler(engine: Engine) -> None:
+    """Its step's record is a failure, so that no later execution thinks that it has anything to undo."""
+    record = write_failure(Failure("Resumed", "This step stands for the undos that the engine forgot."), engine.now())
+    nothing = UndoCall(lambda _record, _number: constant(None), lambda _record: False, 1, MINUTE)
+    await engine.do(StepCall(UNDOS + os.urandom(6).hex(), lambda _number: constant(record), 1, MINUTE, undo=nothing))
 
 
 def _undo_of(step: OpenStep) -> UndoCall | None:

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
+from flarestep.client.cloudflare._closing import is_unread
 from flarestep.client.cloudflare._marks import split_receipt
 from flarestep.cloudflare._platform import platform
 from flarestep.cloudflare.engine._calls import Calls
@@ -67,7 +68,7 @@ class Handover:
         journal = self._calls.journal
         if self._last_wait is None:
             ended = (each for each in reversed(journal.begun.values()) if each.kind == "wait" and each.done)
-            self._last_wait = next((each.name for each in ended if not each.timed_out), "")
+            self._last_wait = next((each.name for each in ended if not (each.timed_out or is_unread(each.name))), "")
         if wait == self._last_wait:
             self._last_wait = ""
         return not (self._last_wait and journal.is_done(f"wait:{wait}"))

@@ -30,18 +30,30 @@ def awaited_types(workflow: Workflow[Any, Any]) -> set[str]:
     return types
 
 
-def _first_arguments(function: FunctionType) -> Iterator[Any]:
+def computes_a_type(workflow: Workflow[Any, Any]) -> bool:
+    return any(None in _first_arguments(function) for function in functions_using(_METHOD, workflow))
+
+
+def _first_arguments(function: FunctionType) -> Iterator[str | None]:
+    """None for one that is computed."""
     for code in code_in(function.__code__):
         instructions = [each for each in dis.get_instructions(code) if each.opname not in _PADDING]
         for place, instruction in enumerate(instructions):
             if instruction.opname in _ATTRIBUTE_LOADS and instruction.argval == _METHOD:
                 first, *rest = instructions[place + 1 :]
                 value = _loaded_by(first, function)
-                for attribute in takewhile(lambda each: each.opname in _ATTRIBUTE_LOADS, rest):
+                attributes = list(takewhile(lambda each: each.opname in _ATTRIBUTE_LOADS, rest))
+                for attribute in attributes:
                     # An enum's member is a string already, and its `value` is a property.
                     value = value if issubclass(type(value), str) else getattr_static(value, attribute.argval, None)
-                if issubclass(type(value), str):
-                    yield value
+                yield value if issubclass(type(value), str) and not _is_extended(rest[len(attributes) :]) else None
+
+
+def _is_extended(following: list[dis.Instruction]) -> bool:
+    """Whether the string is only the start of the type, as in `f"paid-{order}"` or `"paid-" + order`."""
+    _, *rest = following  # the next value's, and then those of its attributes
+    after_a_value = next((each for each in rest if each.opname not in _ATTRIBUTE_LOADS), None)
+    return after_a_value is not None and after_a_value.opname.startswith(("FORMAT_", "CONVERT_", "BINARY_"))
 
 
 def _loaded_by(instruction: dis.Instruction, function: FunctionType) -> Any:

@@ -1,8 +1,12 @@
 """What only Cloudflare's engine can do to a run. A line in the run's journal stands for a deploy."""
 
+import asyncio
+import base64
+import random
+
 from cases.common import QUICK, checkpoint
 from cases.journal import count, gate, has, mark, note
-from flarestep import Context, Retry, current_step, workflow
+from flarestep import Context, NonRetryableError, Retry, current_step, workflow
 from flarestep.cloudflare.engine._journal import Journal
 
 _cut_short = {}
@@ -61,6 +65,31 @@ async def many_undos(ctx: Context, steps: int):
             await ctx.step("plain", lambda: None)
             await checkpoint(ctx, "half")
     await checkpoint(ctx)
+
+
+@workflow("engine/between-steps")
+async def between_steps(ctx: Context, ending: str):
+    """Its code is busy between two steps, so a pause and a resume pass it by."""
+    await ctx.step("flight", book, "flight", undo=unbook)
+    await ctx.step("hotel", book, "hotel", undo=unbook)
+    await mark(ctx, "busy")
+    while not await has(ctx, "open"):
+        await asyncio.sleep(0.05)
+    if ending == "cancel":
+        await ctx.step("car", book, "car", undo=unbook)
+        await checkpoint(ctx)
+    raise NonRetryableError("It was told to.")
+
+
+@workflow("engine/large-results")
+async def large_results(ctx: Context):
+    async def noise() -> str:
+        await note("noise")
+        return base64.b64encode(random.randbytes(600_000)).decode()
+
+    sizes = [len(await ctx.step("noise", noise)) for _ in range(4)]
+    await checkpoint(ctx)
+    return sizes
 
 
 @workflow("engine/renamed")
