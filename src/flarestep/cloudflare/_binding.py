@@ -53,6 +53,7 @@ class BindingAdapter(InstanceAdapter):
     ) -> None:
         self.keys = worker_keys(platform.env_of(binding) if env is None else env)
         self._pick = binding_for or (lambda _workflow: binding)
+        self._registry = registry
         self._clock = wall_clock if binding is None else platform.clock_of(binding)
         self.coordinator: Coordinator | None = None
         self._routing: Routing | None = None
@@ -87,6 +88,10 @@ class BindingAdapter(InstanceAdapter):
     # Runs, which may have generations.
 
     async def _create(self, envelopes: Sequence[Envelope]) -> list[bool | WorkflowError]:
+        if self._registry is not None:
+            for envelope in envelopes:
+                if (workflow := self._registry.get(envelope.name)) is not None:
+                    envelope.retention = workflow.retention
         return await (self._routing.create if self._routing else self.create_instances)(envelopes)
 
     async def status(self, run: RunAddress, wait_seconds: float = 0) -> RunStatus:
