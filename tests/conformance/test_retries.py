@@ -81,6 +81,20 @@ async def test_events_that_no_wait_had_taken_outlast_two_retries_in_their_order(
     assert waits == [(name, "complete") for name in ("job", "job#2", "job#3", "job#4", "shop.review", "go")]
 
 
+@pytest.mark.shares_a_crash
+async def test_a_failed_run_and_a_retried_one_outlast_a_kill(crashable):
+    failed, retried = await fail_beside_effects(crashable), await fail_beside_effects(crashable)
+    await repair(crashable, retried)
+    await crashable.until_at(retried)
+    await crashable.crash()
+    await repair(crashable, failed)
+    for run in (failed, retried):
+        await run.send_event("go")
+        await run.result(timeout=PATIENCE)
+        lines = await crashable.journal(run)
+        assert [lines.count("charge"), lines.count("thank"), len(shipments(lines))] == [1, 1, 2]
+
+
 async def test_a_sleep_and_a_wait_beside_the_failure_go_on_after_the_retry(backend):
     run = await backend.start("retries/beside-timers")
     await backend.until_at(run, "cooling off")

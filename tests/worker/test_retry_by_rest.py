@@ -2,8 +2,11 @@
 
 import pytest
 
+from flarestep.histories._snapshots import Snapshot
+from flarestep.histories._verdicts import check
 from tests.client.test_rest_on_workerd import api, connect, rest  # noqa: F401
 from tests.conformance import test_failures, test_retries
+from tests.conformance.backends import registry
 
 
 @pytest.mark.parametrize(
@@ -19,6 +22,20 @@ from tests.conformance import test_failures, test_retries
 )
 async def test_the_scenario_holds(rest, scenario):  # noqa: F811
     await scenario(rest)
+
+
+async def test_the_history_of_a_retried_run_can_be_checked_against_code(rest):  # noqa: F811
+    run = await rest.start("retries/mail")
+    for number in (1, 2):
+        await run.send_event("job", number)
+    await test_retries.fail(rest, run)
+    await rest.write(run, "repaired")
+    await test_retries.repair(rest, run)
+    await rest.until_at(run, "job#3")
+    history = await run.history()
+    snapshot = Snapshot(history.envelope.address, history, rest.client.adapter.now())
+    assert (await check(snapshot, registry, None)).outcome == "continues"
+    await run.cancel()
 
 
 async def test_a_listing_leaves_out_the_instance_that_carried_a_retry_out(rest, api):  # noqa: F811

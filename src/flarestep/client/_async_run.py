@@ -175,7 +175,7 @@ class AsyncRun(Generic[R]):
         await self._control(Action.RESTART_REPEATING_EFFECTS if repeat_effects else Action.RESTART)
 
     async def retry(self) -> None:
-        """Run a failed run on from the failure that ended it, keeping its other steps. Self-hosted only."""
+        """Run a failed run on from the failure that ended it, keeping its other steps."""
         await self._control(Action.RETRY)
 
     async def _control(self, action: Action) -> None:

@@ -18,7 +18,7 @@ from flarestep.core.model._envelope import Envelope, RunAddress
 from flarestep.core.model._failure import Failure
 from flarestep.core.model._holds import read_holds
 from flarestep.core.model._records import earlier_errors_of, value_in
-from flarestep.core.model._refusals import has_ended, no_such_run, would_repeat_effects
+from flarestep.core.model._refusals import has_been_undone, has_ended, has_not_failed, no_such_run, would_repeat_effects
 from flarestep.core.model._skipped import SkippedEvent
 from flarestep.core.model._status import (
     TROUBLED,
@@ -39,7 +39,7 @@ from flarestep.core.ports import Action, Event, make_event
 from flarestep.core.replay._current import CURRENT, CurrentStep
 from flarestep.core.sharing._port import Coordinator
 from flarestep.core.values._durations import from_epoch_millis
-from flarestep.core.values._errors import WorkflowError, conflict, unsupported
+from flarestep.core.values._errors import WorkflowError, unsupported
 from flarestep.core.values._json import loads
 from flarestep.core.values._sealed import SealedError, is_sealed
 from flarestep.runtime._coordinator import StoreCoordinator
@@ -242,9 +242,9 @@ def _enforce(verdict: Verdict, run: RunAddress, request: str) -> None:
         case Verdict.CHILD_PRUNED:
             raise would_repeat_effects(run, "started a run that has since been pruned")
         case Verdict.NOT_FAILED:
-            raise conflict(f"The {run} has not failed, so there is nothing to retry. Check its status.")
+            raise has_not_failed(run)
         case Verdict.UNDONE:
-            raise conflict(f"The {run} has been undone, so its finished steps no longer hold. Dispatch a new run.")
+            raise has_been_undone(run)
 
 
 def _status(row: RunRow, *, unserved: bool = False) -> RunStatus:
