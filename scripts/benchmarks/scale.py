@@ -1,6 +1,7 @@
 """Self-hosted at scale: many sleeping runs, long runs, and a crowded store."""
 
 from collections.abc import Iterator
+from itertools import product
 
 from scripts.benchmarks._measure import Figures, medians
 from scripts.benchmarks._options import Options
@@ -18,7 +19,7 @@ _LONG_RUNS = {
 
 
 def tables(options: Options) -> Iterator[Table]:
-    stores, cases = options.choose(_STORES, ["sleeping", *_LONG_RUNS, "crowd", "turns"])
+    stores, cases = options.choose(_STORES, ["sleeping", *_LONG_RUNS, "crowd", "turns", "finding"])
     targets: list[Target] = []
     if "sleeping" in cases:
         yield _sleeping_table(stores, options, targets)
@@ -28,6 +29,8 @@ def tables(options: Options) -> Iterator[Table]:
         yield _crowd_table(stores, options, targets)
     if "turns" in cases:
         yield _turns_table(stores, options, targets)
+    if "finding" in cases:
+        yield _finding_table(stores, options, targets)
     yield targets_table("Targets at scale", targets)
 
 
@@ -89,6 +92,18 @@ def _turns_table(stores: list[str], options: Options, targets: list[Target]) -> 
     columns = ["Store", *newcomers, "10 groups: ms", f"{count:,} groups: ms", f"{count:,} asleep: ms"]
     note = f"How many of {count:,} queued runs are leased before a new one, and the median time of one lease."
     return Table("Priorities and turns", columns, rows, note)
+
+
+def _finding_table(stores: list[str], options: Options, targets: list[Target]) -> Table:
+    count, measured = 300 if options.quick else 1_000_000, {}
+    for store, crowd in product(stores, ("usual", "outage")):
+        with fresh_store(store) as url:
+            got = figures_from("scripts.benchmarks.finding", crowd, url, str(count))
+        measured[label := f"{_STORES[store]}, {crowd}"] = got
+        targets.append(Target(f"{label}: the slowest request that finds runs, ms", max(got.values()), "under", 100))
+    rows: list[list[Cell]] = [[name, *(got[name] for got in measured.values())] for name in measured[label]]
+    note = "Median ms, with pages of 50. Usually 75% are complete. In the outage 45% have failed and 45% are queued."
+    return Table(f"Finding among {count:,} runs", ["Request", *measured], rows, note)
 
 
 def _crowd_table(stores: list[str], options: Options, targets: list[Target]) -> Table:

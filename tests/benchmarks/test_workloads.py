@@ -21,7 +21,7 @@ def test_the_workloads_run_on_both_stores(tmp_path):
 
 def test_every_case_at_scale_runs(tmp_path):
     tables = run(scale, tmp_path, "sqlite")
-    assert [len(table.rows) for table in tables] == [1, 4, 5, 1, 13]
+    assert [len(table.rows) for table in tables] == [1, 4, 5, 1, 15, 15]
 
 
 def test_every_feature_runs_through_a_client(tmp_path):

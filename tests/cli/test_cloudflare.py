@@ -51,7 +51,7 @@ def test_refusals_on_workerd(cli, worker, monkeypatch):
     run = "failures/uncaught", uuid.uuid4().hex
     assert "Insufficient funds" in cli("dispatch", run[0], "--id", run[1], "--wait", code=1).err
     assert "to go on from its failure" in cli("retry", *run).out
-    assert "Use a cloudflare:// URL" in cli("list", code=4).err
+    wait_for(lambda: run[1] in cli("list", "--key", run[1], "--state", "failed").out, "the run to be listed")
     assert "Unknown workflow" in cli("dispatch", "absent", code=3).err
     assert "There is no run" in cli("show", run[0], "absent", code=3).err
     for words in (["run", "echo"], ["worker"], ["tick"], ["serve", "--work"], ["cron", "install", "--dry-run"]):

@@ -220,7 +220,8 @@ def test_on_workerd_through_the_worker_and_through_rest(cli, folder, conformance
             wait_for(lambda: (at, "waiting") in [(s.name, s.state) for s in run.history().steps], at)  # noqa: B023
         ids = "--workflow", "steps/long", "--id", fresh.id, "--id", evented.id
 
-        assert "cloudflare://ACCOUNT/WORKFLOW" in cli("replay", code=4).err
+        listed = cli("replay", "--workflow", "steps/long", "--json", code=1).records
+        assert {fresh.id, evented.id} <= {run_id for cause in listed[:-1] for run_id in cause["ids"]}
         assert "2 would block" in cli("replay", *ids, code=1).out
         (cause, totals) = cli("replay", *ids, "--app", "cases:registry", "--json", code=1).records
         assert (cause["outcome"], cause["ids"], totals["continues"]) == ("unchecked", [evented.id], 1)

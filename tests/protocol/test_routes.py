@@ -234,8 +234,11 @@ async def test_a_request_about_a_run_says_what_is_wrong(http):
         ("POST", f"/events/{run}&type=go", json.dumps(nested(MAX_DEPTH + 1)), 400, "levels deep"),
         ("POST", f"/events/{run}&type=go", b"1", 409, "has ended"),
         ("POST", f"/cancel/{run}", b"", 409, "has ended"),
-        ("POST", f"/retry/{run}", b"", 501, "Use restart()"),
-        ("GET", "/runs", b"", 501, "cloudflare://"),
+        ("POST", f"/retry/{run}", b"", 409, "has not failed"),
+        ("GET", "/runs?tags=a", b"", 400, "key 'tags' is unknown"),
+        ("GET", "/counts?tag=a", b"", 400, "name=value"),
+        ("GET", "/runs?cursor=a", b"", 400, "Start the listing again"),
+        ("GET", f"/history/{run}&newest_first=1", b"", 400, "true or false"),
     ]
     for method, path, body, status, cause in cases:
         reply = await http.request(method, path, content=body)

@@ -188,7 +188,9 @@ async def test_rest_does_not_take_an_earlier_generation_for_the_run():
 
     def answer(seen):
         if seen.path.endswith("/instances"):
-            return success([{"id": id, "status": status, "created_on": THEN} for id, status in rows])
+            times = {"created_on": THEN, "modified_on": THEN}
+            wanted = [row for row in rows if seen.query.get("status") in (None, row[1])]
+            return success([{"id": id, "status": status, **times} for id, status in wanted])
         return instance("complete", output=dumps(SUPERSEDED) if "wf_first" in seen.path else "1")
 
     with Loopback(answer) as api:
@@ -200,6 +202,8 @@ async def test_rest_does_not_take_an_earlier_generation_for_the_run():
             with pytest.raises(SendError, match="REST API cannot reach"):
                 await client.send_or_start("chat", [], "message", id="c")
             assert [status.instance_id for status in (await client.page()).runs] == [rows[0][0], "wf_other"]
+        async with AsyncClient(URL, token=TOKEN, base_url=api.url, retry=QUICK) as client:
+            assert [status.instance_id for status in (await client.page(state="complete")).runs] == ["wf_other"]
 
 
 class Follow(Request[bool], kind="test.follow-generations"):

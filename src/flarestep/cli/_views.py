@@ -8,14 +8,14 @@ from typing import Any
 
 from flarestep.cli._backend import Backend
 from flarestep.cli._exits import ExitCode
-from flarestep.cli._holds import explain, explain_many, hold_record
+from flarestep.cli._holds import explain, hold_record
 from flarestep.cli._terminal import Part, Terminal, count_of, cut, indented
 from flarestep.client.views._elapsed import elapsed
 from flarestep.client.views._timeline import Row, rows_of, state_of
-from flarestep.client.views._wording import place_of, reason_for
 from flarestep.core.model._keys import StepKey
 from flarestep.core.model._status import History, RunStatus, State, StepInfo
 from flarestep.core.values._codec import plain_value
+from flarestep.core.values._tags import write_tags
 
 _STYLES = {"complete": "green", "failed": "red", "blocked": "bold yellow", "in-doubt": "yellow", "running": "cyan"}
 _BAR_WIDTH = 16
@@ -28,7 +28,11 @@ def status_record(backend: Backend, status: RunStatus) -> dict[str, Any]:
         "workflow": status.workflow,
         "id": status.id,
         "instance_id": status.instance_id,
+        "key": status.key,
+        "tags": dict(status.tags),
         "state": status.state,
+        "cause": status.cause,
+        "troubled_at": status.troubled_at,
         "created_at": status.created_at,
         "updated_at": status.updated_at,
         "output": status.output,
@@ -57,25 +61,6 @@ def _step_record(step: StepInfo) -> dict[str, Any]:
     return record | {"output": plain_value(step.output_json or "null"), "role": StepKey.parse(step.name).role}
 
 
-def print_list(terminal: Terminal, backend: Backend, runs: Sequence[RunStatus]) -> None:
-    if not runs:
-        return terminal.note("No runs match.")
-    rows: list[list[Part]] = [
-        [_styled(run.state), run.workflow, run.id, _time(run.created_at), _trouble(run)] for run in runs
-    ]
-    terminal.table(["STATE", "WORKFLOW", "ID", "CREATED", ""], rows)
-    if explanation := explain_many(backend, runs):
-        terminal.note("\n", explanation)
-
-
-def _trouble(status: RunStatus) -> str:
-    if status.unserved:
-        return "No worker has this workflow"
-    if hold := next((hold for hold in status.holds if hold.blocks), None):
-        return cut(f"At {place_of(hold)}: {reason_for(hold)}", _VALUE_WIDTH)
-    return cut(str(status.error or ""), 70)
-
-
 def report_outcome(terminal: Terminal, backend: Backend, status: RunStatus) -> ExitCode:
     """Print the result of a run that was waited for, or why there is none."""
     terminal.record(status_record(backend, status))
@@ -100,9 +85,11 @@ def print_run(terminal: Terminal, backend: Backend, status: RunStatus, history: 
     facts: dict[str, Part | None] = {
         "Workflow": status.workflow,
         "Id": status.id,
-        "State": _styled(status.state),
-        "Created": _time(status.created_at),
-        "Starts": _time(envelope.scheduled_at) if envelope else None,
+        "Key": status.key,
+        "Tags": " ".join(write_tags(status.tags)),
+        "State": styled(status.state),
+        "Created": show_time(status.created_at),
+        "Starts": show_time(envelope.scheduled_at) if envelope else None,
         "Priority": str(envelope.priority) if envelope and envelope.priority else None,
         "Group": envelope.group if envelope else None,
         "Parent": str(envelope.parent) if envelope and envelope.parent else None,
@@ -149,7 +136,7 @@ def _print_timeline(terminal: Terminal, rows: Sequence[Row], status: RunStatus, 
             took, bar = elapsed(end - start), " " * left + "━" * max(round(end / span * _BAR_WIDTH) - left, 1)
         name = f"{row.name}: {row.remark}" if row.remark else row.name
         attempts = str(step.attempts or "") if row.kind != "note" else ""
-        lines.append([name, row.kind, _styled(row.state), attempts, began, took, (bar, _STYLES.get(row.state, "dim"))])
+        lines.append([name, row.kind, styled(row.state), attempts, began, took, (bar, _STYLES.get(row.state, "dim"))])
     terminal.table(["STEP", "KIND", "STATE", "ATTEMPTS", "BEGAN", "TOOK", ""], lines)
     if hidden := len(rows) - len(lines):
         terminal.line((f"{count_of(hidden, 'complete step')} left out. Pass --full for all.", "dim"))
@@ -164,16 +151,16 @@ def _print_step_details(terminal: Terminal, rows: Sequence[Row], *, full: bool) 
                 details.append((f"\n{indented(step.error.traceback, 2)}", "dim"))
         if row.state == "waiting" and step.wake_at and StepKey.parse(step.name).role is None:
             verb = {"sleep": "wakes", "wait": "times out"}.get(step.kind, "is tried again")
-            details += [(f"\n{step.name} ", "cyan"), f"{verb} at {_time(step.wake_at)}."]
+            details += [(f"\n{step.name} ", "cyan"), f"{verb} at {show_time(step.wake_at)}."]
         if full and step.output_json is not None:
             details += [(f"\n{step.name} = ", "green"), step.output_json]
     if details:
         terminal.line(*details)
 
 
-def _styled(state: str) -> Part:
+def styled(state: str) -> Part:
     return str(state), _STYLES.get(state, "")
 
 
-def _time(moment: datetime | None) -> str:
+def show_time(moment: datetime | None) -> str:
     return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S}Z" if moment else ""

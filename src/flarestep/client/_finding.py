@@ -75,11 +75,9 @@ def check_page_size(limit: int) -> int:
 
 def lister_of(adapter: Adapter, where: RunFilter) -> Lister:
     is_plain = where == RunFilter(where.workflow, where.state, where.created_after, where.created_before)
-    if not is_plain:
-        return finder_of(adapter, "Finding runs by tag, key, schedule or trouble")
-    if not isinstance(adapter, Lister):
-        raise unsupported("A Workflow binding cannot list runs. Use a cloudflare:// URL.")
-    return adapter
+    if is_plain and isinstance(adapter, Lister):
+        return adapter
+    return finder_of(adapter, "Listing runs" if is_plain else "Finding runs by tag, key, schedule or trouble")
 
 
 def finder_of(adapter: Adapter, what: str) -> Finder:

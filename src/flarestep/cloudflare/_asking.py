@@ -27,22 +27,28 @@ class DurableCoordinator:
         self, key: str, request: Request[Reply], *, wait_seconds: float = 0, by: Engine | None = None
     ) -> Reply:
         message = (check_name(key, "key"), write_request(request), round(wait_seconds * SECOND))
-        for failures in count():
-            try:
-                # A stub is of no use once a call to it has failed, so each call gets its own.
-                answer = await self._namespace.getByName(key).ask(*message)
-                break
-            except platform.PlatformError as error:
-                why = platform.describe_error(error)[1].strip().rpartition("\n")[2]
-                if by is None and (failures == _CLIENT_RETRIES or platform.member(error, "overloaded")):
-                    raise SendError(f"The coordinator failed: {why}", retryable=True, status_code=503) from None
-                if failures == _CLIENT_RETRIES:
-                    LOGGER.warning("Waiting for the coordinator: %s", why)
-            await platform.pause(self._namespace, min(50 << min(failures, 8), _LONGEST_PAUSE))
+        answer = await call_object(self._namespace, key, "ask", message, _CLIENT_RETRIES if by is None else None)
         if answer.startswith(_REFUSED):
             raise _read_refusal(answer)
         reply: Reply = reply_schema(request.kind).validate_json(answer)
         return reply
+
+
+async def call_object(namespace: Any, key: str, method: str, message: tuple[Any, ...], retries: int | None) -> str:
+    """With None for `retries`, an outage is waited out."""
+    for failures in count():
+        try:
+            # A stub is of no use once a call to it has failed, so each call gets its own.
+            answer: str = await getattr(namespace.getByName(key), method)(*message)
+            break
+        except platform.PlatformError as error:
+            why = platform.describe_error(error)[1].strip().rpartition("\n")[2]
+            if retries is not None and (failures == retries or platform.member(error, "overloaded")):
+                raise SendError(f"The coordinator failed: {why}", retryable=True, status_code=503) from None
+            if failures == _CLIENT_RETRIES:
+                LOGGER.warning("Waiting for the coordinator: %s", why)
+        await platform.pause(namespace, min(50 << min(failures, 8), _LONGEST_PAUSE))
+    return answer
 
 
 def write_reply(request: Request[Reply], reply: Reply) -> str:

@@ -18,7 +18,7 @@ from flarestep.core.define._registry import Registry
 from flarestep.core.model._envelope import Envelope, RunAddress
 from flarestep.core.model._refusals import has_ended, no_such_run
 from flarestep.core.model._skipped import may_have_skipped
-from flarestep.core.model._status import History, RunStatus, State
+from flarestep.core.model._status import History, RunFilter, RunPage, RunStatus, State
 from flarestep.core.model._unreadable import readable_history, readable_status
 from flarestep.core.ports import Action, Event
 from flarestep.core.sharing._port import Coordinator
@@ -28,6 +28,8 @@ from flarestep.core.values._json import dumps
 
 if TYPE_CHECKING:
     from flarestep.cloudflare.generations._routing import Routing
+    from flarestep.cloudflare.index._asking import Index
+    from flarestep.core.model.finding._overview import Counts, Overview
 
 _CREATE_PAUSES_MILLIS = (1000, 2000)  # Cloudflare creates 100 instances of a workflow a second
 _TERMINATE_PATIENCE_SECONDS = 2.0
@@ -50,6 +52,7 @@ class BindingAdapter(InstanceAdapter):
         coordinator: Any = None,
         registry: Registry | None = None,
         env: Any = None,
+        index: bool = True,
     ) -> None:
         self.keys = worker_keys(platform.env_of(binding) if env is None else env)
         self._pick = binding_for or (lambda _workflow: binding)
@@ -57,6 +60,11 @@ class BindingAdapter(InstanceAdapter):
         self._clock = wall_clock if binding is None else platform.clock_of(binding)
         self.coordinator: Coordinator | None = None
         self._routing: Routing | None = None
+        self.index: Index | None = None
+        if coordinator is not None and index:
+            from flarestep.cloudflare.index import _asking
+
+            self.index = _asking.Index(coordinator)
         if coordinator is not None:
             from flarestep.cloudflare._asking import DurableCoordinator
             from flarestep.cloudflare.generations import _routing
@@ -92,7 +100,10 @@ class BindingAdapter(InstanceAdapter):
             for envelope in envelopes:
                 if (workflow := self._registry.get(envelope.name)) is not None:
                     envelope.retention = workflow.retention
-        return await (self._routing.create if self._routing else self.create_instances)(envelopes)
+        results = await (self._routing.create if self._routing else self.create_instances)(envelopes)
+        if self.index is not None:
+            await self.index.note_started([each for each, new in zip(envelopes, results, strict=True) if new is True])
+        return results
 
     async def status(self, run: RunAddress, wait_seconds: float = 0) -> RunStatus:
         look = self._routing.look if self._routing else self._look
@@ -108,6 +119,8 @@ class BindingAdapter(InstanceAdapter):
 
     async def control(self, run: RunAddress, action: Action) -> None:
         await (self._routing.control if self._routing else super().control)(run, action)
+        if self.index is not None:
+            await self.index.look_at(run)
 
     async def send_or_start(self, envelope: Envelope, event_type: str, event: Event) -> bool:
         if self._routing is None:
@@ -117,7 +130,28 @@ class BindingAdapter(InstanceAdapter):
             )
         if (seal := self._seal_of(envelope.address)) is not None:
             envelope, event = await seal.seal_envelope(envelope), await seal.seal_event(event_type, event)
-        return await self._routing.send_or_start(envelope, event_type, event)
+        asked_at = self.now()
+        if (is_started := await self._routing.send_or_start(envelope, event_type, event)) and self.index is not None:
+            await self.index.note_started([envelope], generation_at=asked_at)
+        return is_started
+
+    async def list_runs(self, where: RunFilter, limit: int, cursor: str | None) -> RunPage:
+        return await self._index().list_runs(where, limit, cursor)
+
+    async def count_runs(self, where: RunFilter) -> "Counts":
+        return await self._index().count_runs(where)
+
+    async def overview(self, workflow: str | None) -> "Overview":
+        return await self._index().overview(workflow, self.now())
+
+    def _index(self) -> "Index":
+        if self.index is None:
+            remedy = "Add the Coordinator class and its binding" if self._routing is None else "Set indexes_runs = True"
+            raise unsupported(
+                f"This Worker keeps no index of its runs, so it cannot list or count them. {remedy} and deploy, "
+                "or list them with a cloudflare:// URL."
+            )
+        return self.index
 
     # Instances.
 

@@ -13,6 +13,8 @@ class Configured:
     registry: ClassVar[Registry]
     binding: ClassVar[str] = "WORKFLOWS"
     coordinator_binding: ClassVar[str] = "COORDINATOR"
+    indexes_runs: ClassVar[bool] = True
+    """Whether the coordinator, if there is one, keeps the index by which runs are listed and counted."""
 
     def binding_for(self, workflow: str) -> Any:
         """The Workflow binding that runs a workflow, or its name in `env`, or None. Override it to use several."""
@@ -26,7 +28,9 @@ class Configured:
     def _adapter(self) -> BindingAdapter:
         binding, coordinator = getattr(self.env, self.binding, None), getattr(self.env, self.coordinator_binding, None)
         registry = getattr(self, "registry", None)
-        return BindingAdapter(binding, binding_for=self._find_binding, coordinator=coordinator, registry=registry)
+        return BindingAdapter(
+            binding, binding_for=self._find_binding, coordinator=coordinator, registry=registry, index=self.indexes_runs
+        )
 
     def _find_binding(self, workflow: str) -> Any:
         chosen = self.binding_for(workflow)

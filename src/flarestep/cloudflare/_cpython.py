@@ -26,6 +26,7 @@ class PlatformError(Exception):
 WorkflowBase: Any = _Entrypoint
 WorkerBase: Any = _Entrypoint
 DurableBase: Any = _Entrypoint
+_TASKS: set[asyncio.Task[Any]] = set()  # a loop holds its tasks only weakly
 
 
 def js_object(members: dict[str, Any]) -> Any:
@@ -94,6 +95,12 @@ async def pause(platform_object: Any, millis: int) -> None:
     await platform_object.pause(millis)
 
 
+async def let_settle(_millis: int) -> None:
+    """A test should not have to move the clock for it. The fake's engine answers within a few turns of the loop."""
+    for _ in range(20):
+        await asyncio.sleep(0)
+
+
 async def wait_at_most(platform_object: Any, work: asyncio.Future[Any], millis: int) -> None:
     await platform_object.wait_at_most(work, millis)
 
@@ -101,6 +108,11 @@ async def wait_at_most(platform_object: Any, work: asyncio.Future[Any], millis: 
 def in_background(platform_object: Any, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
     task: asyncio.Task[Any] = platform_object.spawn(work)
     return task
+
+
+def outlive(_ctx: Any, work: Coroutine[Any, Any, Any]) -> None:
+    _TASKS.add(task := asyncio.create_task(work))
+    task.add_done_callback(_TASKS.discard)
 
 
 def sql_of(storage: Any) -> Callable[[str, Sequence[Any]], Sequence[Any]]:

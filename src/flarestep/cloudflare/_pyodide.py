@@ -17,7 +17,7 @@ WorkflowBase: Any = workers.WorkflowEntrypoint
 WorkerBase: Any = workers.WorkerEntrypoint
 DurableBase: Any = workers.DurableObject
 PlatformError: type[Exception] = JsException
-_PUMPS: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
+_TASKS: set[asyncio.Task[Any]] = set()  # a loop holds its tasks only weakly
 
 
 def js_object(members: dict[str, Any]) -> Any:
@@ -79,6 +79,10 @@ async def pause(_platform_object: Any, millis: int) -> None:
     await asyncio.sleep(millis / 1000)
 
 
+async def let_settle(millis: int) -> None:
+    await asyncio.sleep(millis / 1000)
+
+
 async def wait_at_most(_platform_object: Any, work: asyncio.Future[Any], millis: int) -> None:
     await asyncio.wait([work], timeout=millis / 1000)
 
@@ -88,13 +92,24 @@ def in_background(_platform_object: Any, work: Coroutine[Any, Any, Any]) -> asyn
     return asyncio.create_task(work)
 
 
+def outlive(ctx: Any, work: Coroutine[Any, Any, Any]) -> None:
+    """Let the work go on after the entrypoint's method has returned."""
+    ended = Deferred()
+    _TASKS.add(task := asyncio.create_task(work))
+    task.add_done_callback(_TASKS.discard)
+    task.add_done_callback(lambda _: ended.resolve(None))
+    raw(ctx).waitUntil(ended.promise)
+
+
 def sql_of(storage: Any) -> Callable[[str, Sequence[Any]], Sequence[Any]]:
     """Executes a statement in a Durable Object's database, and gives its rows."""
     execute, array_from, stringify = storage.sql.exec, js.Array.from_, js.JSON.stringify
 
     def query(sql: str, values: Sequence[Any]) -> Sequence[Any]:
         cursor = execute(sql, *[jsnull if value is None else value for value in values])
-        rows: Sequence[Any] = loads(stringify(array_from(cursor.raw()))) if sql.startswith("SELECT") else ()
+        rows: Sequence[Any] = (
+            loads(stringify(array_from(cursor.raw()))) if sql.lstrip().startswith(("SELECT", "WITH")) else ()
+        )
         return rows
 
     return query
@@ -202,8 +217,8 @@ def respond_in_chunks(chunks: AsyncGenerator[str, None], content_type: str) -> A
                 await chunks.aclose()
                 await writer.close()
 
-    _PUMPS.add(task := asyncio.create_task(pump()))
-    task.add_done_callback(_PUMPS.discard)
+    _TASKS.add(task := asyncio.create_task(pump()))
+    task.add_done_callback(_TASKS.discard)
     headers = {"content-type": content_type, "cache-control": "no-store"}
     return js.Response.new(pipe.readable, js_object({"headers": headers}))
 

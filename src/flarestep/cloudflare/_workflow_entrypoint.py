@@ -16,7 +16,7 @@ from flarestep.cloudflare._keys import worker_keys
 from flarestep.cloudflare._platform import platform, read_member, read_timestamp
 from flarestep.cloudflare._r2 import R2Blobs
 from flarestep.cloudflare.engine._buffer import types_named_by
-from flarestep.cloudflare.engine._calls import Calls, Reporter
+from flarestep.cloudflare.engine._calls import Calls, Halt, Observer, Reporter
 from flarestep.cloudflare.engine._engine import CloudflareEngine
 from flarestep.cloudflare.engine._journal import Journal
 from flarestep.core._execution import Execution
@@ -49,6 +49,7 @@ class _Spoiled(Exception):
 class _Runner(Configured):
     # `run` lives in a plain mixin because the SDK then passes it the JavaScript event and step as they are.
 
+    ctx: Any
     max_steps: ClassVar[int] = 1024
     """The Free plan's limit. On a paid plan, set it to `limits.steps`."""
     blobs_binding: ClassVar[str] = "BLOBS"
@@ -69,6 +70,7 @@ class _Runner(Configured):
         journal.on_obstacle = calls.spoil
         with suppress(InvalidInputError):  # the keys are malformed, and so nothing can be dispatched
             calls.reporter = self._reporter(envelope, step, journal.instance)
+        calls.observer = self._observer(envelope, calls)
         engine = CloudflareEngine(calls, self.max_steps)
         try:
             return await self._replay_until_done(envelope, calls, engine)
@@ -116,6 +118,13 @@ class _Runner(Configured):
             journal.note_sealed("", envelope.payload_json)
         return envelope
 
+    def _observer(self, envelope: Envelope, calls: Calls) -> Observer | None:
+        if not self.indexes_runs or (namespace := getattr(self.env, self.coordinator_binding, None)) is None:
+            return None
+        from flarestep.cloudflare.index._reporter import observer_of
+
+        return observer_of(envelope, calls, namespace, self.ctx)
+
     def _reporter(self, envelope: Envelope, step: Any, instance: Any) -> Reporter | None:
         if not isinstance(registry := getattr(self, "registry", None), Registry) or registry.alerts is None:
             return None
@@ -136,7 +145,7 @@ class _Runner(Configured):
                 if calls.journal.obstacle is not None:
                     from flarestep.cloudflare.engine._unreadable import stay_blocked
 
-                    return platform.fail_run(*await stay_blocked(calls, engine, calls.journal.obstacle))
+                    return _halt(calls, await stay_blocked(calls, engine, calls.journal.obstacle))
                 if replays:
                     await platform.pause(calls.step, min(10 * 4**replays, MINUTE))
                     await engine.prepare_again()
@@ -161,6 +170,8 @@ class _Runner(Configured):
             self._registry(), envelope, engine, self._services(adapter, calls.journal.seal), calls.tasks
         )
         calls.seal = execution.seal
+        if calls.observer is not None:
+            calls.observer.explanations = execution.explanations
         workflow = execution.start(delay=True)
         calls.note_replay()
         if resumes_rollback:
@@ -181,8 +192,10 @@ class _Runner(Configured):
             if calls.rebuilding.done():
                 await engine.offer_every_undo()
                 # A live execution can get the same answers. If it returned, the instance would count as complete.
-                return platform.fail_run("Error", TERMINATED)
+                return _halt(calls, Halt("Error", TERMINATED))
             if workflow.done() and not workflow.cancelled() and not calls.is_undoing:
+                if calls.observer is not None:
+                    calls.observer.note_outcome(workflow.result())
                 return await self._finish(workflow.result(), adapter, envelope, calls)
             halt = calls.halted.result()
             if discards_steps(halt.message):
@@ -191,7 +204,7 @@ class _Runner(Configured):
                 await engine.catch_up()
             if calls.reporter is not None and may_be_fatal(halt.message):
                 await calls.reporter.tell_of_end(State.FAILED, Failure(*halt), is_certain=False)
-            return platform.fail_run(*halt)
+            return _halt(calls, halt)
         finally:
             await execution.stop()
 
@@ -284,6 +297,12 @@ async def _as_a_failure(workflow: asyncio.Task[Outcome], engine: CloudflareEngin
         "It has started nothing since. Its history shows the steps and their undos."
     )
     return Outcome(failure=Failure("UndoInterrupted", message))
+
+
+def _halt(calls: Calls, halt: Halt) -> Any:
+    if calls.observer is not None:
+        calls.observer.note_halt(halt.message)
+    return platform.fail_run(*halt)
 
 
 async def _fail(failure: Failure, reporter: Reporter | None, seal: "Opener | None" = None) -> Any:

@@ -12,7 +12,7 @@ from flarestep.core.model._envelope import Envelope, RunAddress
 from flarestep.core.model._failure import Failure
 from flarestep.core.model._keys import Role, StepKey
 from flarestep.core.model._records import kind_of, read_record, write_record
-from flarestep.core.model.finding._causes import RERUN_CAUSE, cause_of_failure
+from flarestep.core.model.finding._causes import RERUN_CAUSE, cause_of_failure, is_rerun_sleep
 from flarestep.core.model.finding._labels import write_labels
 from flarestep.core.ports import Delivery, Entry, Event, HeldEvent
 from flarestep.core.values._errors import InvalidInputError
@@ -21,7 +21,6 @@ from flarestep.runtime._store import EventRow, NewRun, Progress, StepRow
 
 STORED_ENVELOPE_FORMAT = 2
 """Format 1 has a head of seven fields. Format 2 adds an object, whose unknown keys a reader ignores."""
-_RERUN = StepKey.of_run(Role.RERUN, kind="sleep").id
 
 
 def fresh_salt() -> str:
@@ -129,7 +128,7 @@ def cause_of_retrying(parked: Iterable[StepRow]) -> str | None:
     for row in parked:
         if row.attempts and row.data and kind_of(row.data) == "failure":
             return cause_of_failure(read_record(row.data).failure)
-        if row.key.startswith(_RERUN):
+        if is_rerun_sleep(row.key):
             return RERUN_CAUSE
     return None
 

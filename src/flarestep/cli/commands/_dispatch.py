@@ -11,9 +11,10 @@ from flarestep.cli._options import App, AsJson, Payload, Timeout, Url, WorkflowN
 from flarestep.cli._terminal import Terminal
 from flarestep.cli.commands._bulk import Bulk
 from flarestep.cli.commands._inspect import read_timeout, wait_and_report
-from flarestep.client._async_client import CommonOptions, Target
+from flarestep.client._async_client import DispatchOptions, Target
 from flarestep.client._sync import Client
 from flarestep.core.values._errors import InvalidInputError, SendError
+from flarestep.core.values._tags import read_tags
 
 
 def dispatch(
@@ -38,6 +39,9 @@ def dispatch(
     priority: Annotated[int | None, Option("--priority", metavar="N", help="Higher goes first. Default 0.")] = None,
     group: Annotated[str | None, Option("--group", metavar="NAME", help="Groups take turns, as tenants might.")] = None,
     metadata: Annotated[str | None, Option("--metadata", metavar="JSON", help="An object to keep with a run.")] = None,
+    tags: Annotated[
+        list[str] | None, Option("--tag", metavar="NAME=VALUE", help="To find the run by. It can be repeated.")
+    ] = None,
     no_check: Annotated[bool, Option("--no-check", help="Do not check the name and payload against the app.")] = False,
     app: App = None,
     url: Url = None,
@@ -52,15 +56,20 @@ def dispatch(
     terminal, backend = Terminal(as_json), Backend(url)
     registry = None if no_check else find_registry(app)
     target: Target = workflow if registry is None else registry[workflow]
-    options = CommonOptions(
-        delay=delay, at=at, priority=priority, group=group, metadata=read_value(metadata, "metadata")
+    options = DispatchOptions(
+        delay=delay,
+        at=at,
+        priority=priority,
+        group=group,
+        metadata=read_value(metadata, "metadata"),
+        tags=read_tags(tags or []),
     )
     if lines is not None:
         bulk = Bulk(terminal, target, options, key_field=key_field, batch=batch)
         raise Exit(bulk.run(backend.lasting(), lines, skip_bad=skip_bad))
     seconds, value = read_timeout(timeout), read_value(payload, "payload")
     with Client(backend.lasting()) as client:
-        run = client.dispatch(target, value, id=run_id, idempotency_key=key, **options)
+        run = client.dispatch(target, value, **options | DispatchOptions(id=run_id, idempotency_key=key))
         if run.created:
             terminal.note(f"Dispatched {workflow}. To follow it: {backend.command('show', workflow, run.id)}")
         else:

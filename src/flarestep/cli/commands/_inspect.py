@@ -1,9 +1,7 @@
-"""`flarestep list`, `show` and `result`."""
+"""`flarestep show` and `result`."""
 
 import dataclasses
 from contextlib import suppress
-from datetime import datetime
-from itertools import islice
 from typing import Annotated, Any
 
 from typer import Exit, Option
@@ -11,38 +9,11 @@ from typer import Exit, Option
 from flarestep.cli._backend import Backend
 from flarestep.cli._options import AsJson, RunId, Timeout, Url, WorkflowName
 from flarestep.cli._terminal import Terminal
-from flarestep.cli._views import history_record, print_list, print_run, report_outcome, status_record
+from flarestep.cli._views import history_record, print_run, report_outcome, status_record
+from flarestep.cli.commands._finding import list_runs as list_runs
 from flarestep.client._sync import Run
 from flarestep.core.model._status import RunFailedError, StepBlockedError
-from flarestep.core.values._durations import from_epoch_millis, to_epoch_millis, to_millis, wall_clock
-from flarestep.core.values._errors import InvalidInputError, show
-
-_MOMENT = "an ISO time with its offset, or a duration before now such as 2h"
-
-
-def list_runs(
-    workflow: Annotated[str | None, Option("--workflow", metavar="NAME", help="Only this workflow's runs.")] = None,
-    state: Annotated[
-        str | None, Option("--state", metavar="STATE", help="Only runs that are failed, blocked, waiting and so on.")
-    ] = None,
-    since: Annotated[str | None, Option("--since", metavar="WHEN", help=f"Created after {_MOMENT}.")] = None,
-    until: Annotated[str | None, Option("--until", metavar="WHEN", help="Created before then.")] = None,
-    limit: Annotated[int, Option("--limit", metavar="N", min=0, help="The most runs to list, or 0 for all.")] = 50,
-    url: Url = None,
-    as_json: AsJson = False,
-) -> None:
-    terminal, backend = Terminal(as_json), Backend(url)
-    after, before = _read_moment(since, "--since"), _read_moment(until, "--until")
-    with backend.connect() as client:
-        runs = client.runs(workflow=workflow, state=state, created_after=after, created_before=before)
-        wanted = islice(runs, limit or None)
-        if as_json:
-            for status in wanted:
-                terminal.record(status_record(backend, status))
-            return
-        print_list(terminal, backend, list(wanted))
-        if next(runs, None) is not None:
-            terminal.note(f"These are the newest {limit:,}. Pass --limit 0 for all.")
+from flarestep.core.values._durations import to_millis
 
 
 def show_run(
@@ -84,13 +55,3 @@ def wait_and_report(terminal: Terminal, backend: Backend, run: Run[Any], seconds
     except (RunFailedError, StepBlockedError) as error:
         return report_outcome(terminal, backend, error.status)
     return report_outcome(terminal, backend, run.status())
-
-
-def _read_moment(text: str | None, option: str) -> datetime | None:
-    if text is None:
-        return None
-    with suppress(InvalidInputError):
-        return from_epoch_millis(to_epoch_millis(text))
-    with suppress(InvalidInputError):
-        return from_epoch_millis(wall_clock() - to_millis(text.lower().removesuffix("ago")))
-    raise InvalidInputError(f"{option} is {show(text)}. Use {_MOMENT}, as in 2027-05-24T09:00Z.")

@@ -25,6 +25,11 @@ from flarestep.histories._report import Cause, Report
 from flarestep.histories._snapshots import saving
 from flarestep.histories._verdicts import Outcome
 
+_UNLISTED = (
+    "A Worker does not list a run that has slept since before its index was deployed. "
+    "To check those too, use a cloudflare:// URL."
+)
+
 
 def replay(
     workflows: Annotated[
@@ -75,6 +80,8 @@ def replay(
         else:
             backend = Backend(url)
             runs = asyncio.run(_find(job, backend, state, lambda found: progress.update(task, completed=found)))
+            if job.ids is None and backend.scheme in ("http", "https"):
+                terminal.note(_UNLISTED)
             progress.reset(task, description="Checking", total=len(runs))
             check_backend(job, backend, runs, deliver)
         for name in set(job.workflows) - met:
@@ -106,8 +113,8 @@ async def _find(job: Job, backend: Backend, state: str | None, on_page: Callable
         if error.status_code != HTTPStatus.NOT_IMPLEMENTED:
             raise
     raise unsupported(
-        "A Worker cannot list its runs. Pass --url cloudflare://ACCOUNT/WORKFLOW, which can, or name the runs with "
-        "--workflow NAME and --id ID or --id @FILE."
+        "This Worker keeps no index, so it cannot list its runs. Pass --url cloudflare://ACCOUNT/WORKFLOW, which can, "
+        "or name the runs with --workflow NAME and --id ID or --id @FILE."
     )
 
 

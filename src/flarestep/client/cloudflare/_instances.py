@@ -23,6 +23,7 @@ from flarestep.core.model._skipped import skipped_among
 from flarestep.core.model._status import DELAYED_START, History, Pending, RunStatus, State, StepInfo
 from flarestep.core.model._unreadable import readable_history, readable_status
 from flarestep.core.model._wire import read_error, read_time
+from flarestep.core.model.finding._causes import cause_of
 from flarestep.core.ports import Action, Event, make_event
 from flarestep.core.values._durations import to_epoch_millis, wall_clock
 from flarestep.core.values._errors import InvalidInputError, SendError, WorkflowError, conflict
@@ -107,6 +108,8 @@ def describe_instance(
     skipped = skipped_among((step.name, step.output_json) for step in steps if step.state == "complete")
     created_at = envelope.created_at if envelope else queued
     status = RunStatus(workflow, run.instance_id, state, output, error, holds, created_at, skipped_events=skipped)
+    labels: dict[str, Any] = {"key": envelope.given_key, "tags": envelope.tags} if envelope else {}
+    status = dataclasses.replace(status, cause=cause_of(status), **labels)
     return Instance(
         status,
         History(steps, envelope, complete, pending=None if state.finished else going_to),

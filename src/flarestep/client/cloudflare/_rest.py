@@ -19,7 +19,8 @@ from flarestep.client._transport import DEFAULT_RETRY, Transport, path_segment
 from flarestep.client.cloudflare._allowance import allowance_of
 from flarestep.client.cloudflare._closing import is_errand_id
 from flarestep.client.cloudflare._instances import Change, Instance, InstanceAdapter
-from flarestep.client.cloudflare._marks import is_generation_id, split_receipt, without_occurrence
+from flarestep.client.cloudflare._listing import LARGEST_PAGE, Listing
+from flarestep.client.cloudflare._marks import split_receipt, without_occurrence
 from flarestep.client.cloudflare._step_log import StepLog
 from flarestep.client.cloudflare._wording import refusal_in
 from flarestep.core.model._envelope import Envelope, RunAddress
@@ -85,7 +86,7 @@ class RestAdapter(InstanceAdapter):
         self._http = Transport(url, _setting(token, "CLOUDFLARE_API_TOKEN", "token"), timeout, retry, transport)
         self._workflow = workflow
         self._allowance = allowance_of(url)
-        self._has_seen_generations = False
+        self._listing = Listing(self._list_instances, self._is_superseded)
         self._polls: dict[RunAddress, _Poll] = {}
 
     async def aclose(self) -> None:
@@ -292,11 +293,14 @@ class RestAdapter(InstanceAdapter):
             raise unsupported(
                 f"Cloudflare cannot list {where.state} runs. Filter by one of {', '.join(_STATUS_WORDS)}."
             )
+        return await self._listing.page(where, limit, cursor)
+
+    async def _list_instances(self, where: RunFilter, limit: int, cursor: str | None) -> RunPage:
         query = {
             "status": where.state and _STATUS_WORDS[where.state],
             "date_start": where.created_after is not None and to_iso(where.created_after),
             "date_end": where.created_before is not None and to_iso(where.created_before),
-            "per_page": min(limit, 100),
+            "per_page": min(limit, LARGEST_PAGE),
             "direction": "desc",
             "cursor": cursor,
         }
@@ -306,16 +310,12 @@ class RestAdapter(InstanceAdapter):
             items = [item for item in data["result"] if not is_errand_id(item["id"])]
             runs = [_listed(where.workflow or str(self._workflow), item) for item in items]
             following = (data.get("result_info") or {}).get("cursor")
-        # The list shows an instance that has handed its run on as complete. Later generations are listed before it.
-        self._has_seen_generations |= any(is_generation_id(status.instance_id) for status in runs)
-        if self._has_seen_generations:
-            runs = [status for status in runs if not await self._is_superseded(status)]
         return RunPage(runs, following if following and following != cursor else None)
 
     async def _is_superseded(self, listed: RunStatus) -> bool:
         with suppress(NotFoundError):
             run = RunAddress(listed.workflow, listed.instance_id)
-            return listed.state is State.COMPLETE and (await self._read(run)).is_superseded
+            return (await self._read(run)).is_superseded
         return False
 
 

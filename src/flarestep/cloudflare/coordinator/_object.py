@@ -1,14 +1,18 @@
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flarestep.cloudflare._asking import DurableCoordinator
 from flarestep.cloudflare._platform import platform
 from flarestep.cloudflare._workflow_entrypoint import WorkflowEntrypoint, show_logs
 from flarestep.cloudflare.coordinator._keeper import Keeper
 from flarestep.cloudflare.coordinator._runs import Runs
+from flarestep.cloudflare.coordinator._storage import Storage
 from flarestep.core.define._continuing import continues
 from flarestep.core.sharing import _stream  # noqa: F401  # makes its requests known
 from flarestep.core.values._retention import OwnRetention
+
+if TYPE_CHECKING:
+    from flarestep.cloudflare.coordinator._shard import Shard
 
 
 class Coordinator(platform.DurableBase):  # type: ignore[misc]
@@ -21,8 +25,20 @@ class Coordinator(platform.DurableBase):  # type: ignore[misc]
         self._runs.own_key = key
         return await self._keeper.ask(key, request, wait_millis)
 
+    async def index(self, shard: int, verb: str, arguments: str) -> str:
+        return await self._shard.answer(shard, verb, arguments)
+
     async def alarm(self) -> None:
-        await self._keeper.wake()
+        # An object does not know its name, so its tables have to say what it is.
+        is_a_shard = Storage(self.ctx.storage).has_table("flarestep_runs")
+        await (self._shard if is_a_shard else self._keeper).wake()
+
+    @cached_property
+    def _shard(self) -> "Shard":
+        from flarestep.cloudflare.coordinator._shard import Shard
+
+        show_logs()
+        return Shard(self.ctx, lambda workflow: self._runners(workflow)[0]._adapter(), self._retention_of)
 
     @cached_property
     def _keeper(self) -> Keeper:
@@ -49,11 +65,15 @@ class Coordinator(platform.DurableBase):  # type: ignore[misc]
             found += each.__subclasses__()
         return [each for each in found if hasattr(each, "registry")]
 
-    def _bindings_for(self, workflow: str) -> list[Any]:
+    def _runners(self, workflow: str) -> list[Any]:
+        """Those that have the workflow come first."""
         runners = [object.__new__(each) for each in self._runner_classes()]
         for runner in runners:
             runner.env = self.env
-        runners.sort(key=lambda runner: workflow not in runner.registry)
+        return sorted(runners, key=lambda runner: workflow not in runner.registry)
+
+    def _bindings_for(self, workflow: str) -> list[Any]:
+        runners = self._runners(workflow)
         choices = [runner.binding_for(workflow) for runner in runners] + [runner.binding for runner in runners]
         distinct = {choice if isinstance(choice, str) else id(choice): choice for choice in choices}.values()
         bindings = [getattr(self.env, choice, None) if isinstance(choice, str) else choice for choice in distinct]

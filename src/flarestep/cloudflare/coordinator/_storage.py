@@ -7,7 +7,10 @@ from flarestep.cloudflare._platform import platform
 from flarestep.core.sharing._tables import SQLITE_CELL_TABLES
 
 COORDINATOR_FORMAT = 1
-_TABLES = f"""{SQLITE_CELL_TABLES}
+_FORMAT_TABLE = f"""
+CREATE TABLE flarestep_format (version INTEGER NOT NULL);
+INSERT INTO flarestep_format VALUES ({COORDINATOR_FORMAT})"""
+_CELL_TABLES = f"""{SQLITE_CELL_TABLES}
 -- What the cell has sent or started, until Cloudflare has taken it. Only a run's oldest row has a `due` time.
 CREATE TABLE flarestep_outbox (
     seq INTEGER PRIMARY KEY,
@@ -21,22 +24,23 @@ CREATE TABLE flarestep_outbox (
 );
 CREATE INDEX flarestep_outbox_by_run ON flarestep_outbox (run_id, seq);
 CREATE INDEX flarestep_outbox_by_due ON flarestep_outbox (due) WHERE due IS NOT NULL;
-
-CREATE TABLE flarestep_format (version INTEGER NOT NULL);
-INSERT INTO flarestep_format VALUES ({COORDINATOR_FORMAT})"""
+"""
 
 
 class Storage:
     """It has no tables until something is written, since an object that has any is stored, and billed, for ever."""
 
-    def __init__(self, storage: Any) -> None:
-        self._storage = platform.raw(storage)
+    def __init__(self, storage: Any, tables: str = _CELL_TABLES) -> None:
+        self._storage, self._tables = platform.raw(storage), tables
         self._execute = platform.sql_of(self._storage)
         self.now = platform.clock_of(self._storage)
         self._wakes_at: int | None = None
-        self.has_tables = bool(self._execute("SELECT 1 FROM sqlite_master WHERE name = 'flarestep_format'", ()))
+        self.has_tables = self.has_table("flarestep_format")
         if (version := self.value("SELECT version FROM flarestep_format")) not in (None, COORDINATOR_FORMAT):
             raise RuntimeError(f"The coordinator's data is in format {version}, which is newer. Upgrade flarestep.")
+
+    def has_table(self, name: str) -> bool:
+        return bool(self._execute("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)))
 
     def query(self, sql: str, values: Sequence[Any] = ()) -> Sequence[Any]:
         return self._execute(sql, values) if self.has_tables else ()
@@ -52,7 +56,7 @@ class Storage:
         self._storage.transactionSync(write)
 
     def _create_tables(self) -> None:
-        for statement in _TABLES.split(";\n"):
+        for statement in (self._tables + _FORMAT_TABLE).split(";\n"):
             self._execute(statement, ())
 
     async def wake_by(self, moment: int) -> None:

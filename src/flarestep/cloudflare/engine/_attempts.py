@@ -143,19 +143,26 @@ class Attempts:
         assert step.call is not None
         number -= step.idle_attempts
         number = number if step.nonce is None else self._count_firing(step.nonce, number)
+        self._tell_observer(step, None)
         try:
             step.record = await step.call.attempt(number)
         except Postponed as later:
             step.postponements += later.last_record is not None
             if later.last_record is None or step.postponements <= MOST_POSTPONEMENTS:
                 step.idle_attempts += 1
+                self._tell_observer(step, later)
                 raise
             step.record = later.last_record
-        except TryAgain:
+        except TryAgain as again:
             step.postponements = 0
+            self._tell_observer(step, again)
             raise
         step.packed = pack(step.record)
         return step.packed
+
+    def _tell_observer(self, step: OpenStep, again: TryAgain | None) -> None:
+        if self._calls.observer is not None:
+            self._calls.observer.note_attempt(step.name, again)
 
     async def _run_with_care(self, step: OpenStep, number: int, must_check: bool) -> str:
         if (body := step.outlasting) is None:

@@ -1,7 +1,7 @@
 """The calls that one stay in `run` makes to the JavaScript `step` object, and what the engine's errors mean for it."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from flarestep.client.cloudflare import _wording as wording
@@ -10,6 +10,8 @@ from flarestep.cloudflare.engine._journal import Journal
 from flarestep.core.model._failure import Failure
 from flarestep.core.model._holds import Hold
 from flarestep.core.model._status import State
+from flarestep.core.ports import TryAgain
+from flarestep.core.replay._interceptor import Outcome
 from flarestep.core.replay.tasks._tasks import Tasks
 
 
@@ -26,6 +28,24 @@ class Reporter(Protocol):
     async def tell_of_end(self, state: State, error: Failure, *, is_certain: bool = True) -> None: ...
 
     async def tell_of_block(self, hold: Hold) -> None: ...
+
+
+class Observer(Protocol):
+    """Follows whether the run is at work, waits or has ended."""
+
+    explanations: Mapping[str, str]
+    """Those of the current replay's holds."""
+
+    def note_call(self, call_id: str) -> None:
+        """A call has been made, or has been answered."""
+
+    def note_attempt(self, name: str, again: TryAgain | None) -> None:
+        """An attempt of a step begins, or has ended and asks for another."""
+
+    def note_outcome(self, outcome: Outcome) -> None: ...
+
+    def note_halt(self, message: str) -> None:
+        """`run` is about to end with an error of the engine's."""
 
 
 class Calls:
@@ -56,6 +76,7 @@ class Calls:
         """Stops the current replay."""
         self.on_step_limit: Callable[[str], None] = lambda _: None
         self.reporter: Reporter | None = None
+        self.observer: Observer | None = None
         self._errands: set[asyncio.Task[Any]] = set()
 
     @property
@@ -79,6 +100,8 @@ class Calls:
     def ask(self, call_id: str, begin: Callable[[], Any]) -> asyncio.Future[Any]:
         if (pending := self.asked.get(call_id)) is None:
             pending = self.asked[call_id] = asyncio.ensure_future(begin(), loop=self.loop)
+            if self.observer is not None:
+                self.observer.note_call(call_id)
         return pending
 
     def ask_ahead(self, call_id: str, begin: Callable[[], Any]) -> asyncio.Future[Any]:
@@ -106,6 +129,8 @@ class Calls:
                 if done.cancelled():
                     return
                 error = done.exception()
+                if self.observer is not None:
+                    self.observer.note_call(call_id)
                 if tasks is not self.tasks:
                     return
                 if error is not None:

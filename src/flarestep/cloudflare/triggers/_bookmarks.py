@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Any
 
 from flarestep.cloudflare._binding import BindingAdapter
+from flarestep.cloudflare.index._entries import BOOKMARK_PREFIX
 from flarestep.core.cron._cron import Cron
 from flarestep.core.model._envelope import RunAddress, make_envelope
 from flarestep.core.values._durations import CENTURY, DAY, LONGEST, to_epoch_millis, to_iso
@@ -40,7 +41,7 @@ class Bookmarks:
         return await self._add(last + 1, now)
 
     def _address(self, number: int) -> RunAddress:
-        run_id = f"cron-bookmark-{digest(self._cron.name)[:12]}-{number}"
+        run_id = f"{BOOKMARK_PREFIX}{digest(self._cron.name)[:12]}-{number}"
         return RunAddress(self._workflow, to_instance_id(self._workflow, run_id))
 
     async def _last(self) -> int:

@@ -33,6 +33,7 @@ from flarestep.core.values._json import dumps
 from flarestep.core.values._names import child_event_type, digest
 from flarestep.core.values._retry import Retry
 from flarestep.core.values._sealed import SealedError
+from flarestep.core.values._tags import inherit_tags
 
 BATCH_SIZE = 100
 # Patient, since Cloudflare answers a burst of new instances with 429, and its retries cost nothing.
@@ -54,7 +55,11 @@ def child_envelope(
         options = options | {"id": child_id(replay, key, index)}
     options = options | {name: value for name, value in replay.envelope.order.items() if options.get(name) is None}
     text = write_payload(workflow, payload)
-    return make_envelope(name_of(workflow), text, replay.now(), trace_id=replay.envelope.trace_id, **options)
+    child = make_envelope(name_of(workflow), text, replay.now(), trace_id=replay.envelope.trace_id, **options)
+    if replay.envelope.tags:
+        child.tags = inherit_tags(replay.envelope.tags, child.tags)
+        child.check_size()
+    return child
 
 
 async def _create(replay: Replay, envelopes: list[Envelope]) -> list[bool]:

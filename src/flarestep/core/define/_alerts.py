@@ -11,6 +11,7 @@ from flarestep.core.model._envelope import Envelope, make_envelope
 from flarestep.core.model._failure import Failure
 from flarestep.core.model._holds import Hold
 from flarestep.core.model._status import RunStatus, State
+from flarestep.core.model.finding._causes import cause_of
 from flarestep.core.values._codec import codec_for
 from flarestep.core.values._durations import from_epoch_millis
 from flarestep.core.values._errors import InvalidInputError, show
@@ -88,6 +89,7 @@ class Alerts:
     ) -> Envelope:
         assert alert is not None
         status = dataclasses.replace(status, created_at=run.created_at, updated_at=from_epoch_millis(now))
+        status = dataclasses.replace(status, key=run.given_key, tags=run.tags, cause=cause_of(status))
         trace = (_SECOND_TRACE if run.trace_id.startswith(_FIRST_TRACE) else _FIRST_TRACE) + digest(key)
         priority = max(run.priority, 0)  # or a backlog of the run's kind would keep its alert waiting
         return make_envelope(

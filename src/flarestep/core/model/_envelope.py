@@ -33,7 +33,7 @@ from flarestep.core.values._json import (
 from flarestep.core.values._names import check_id, check_text, id_for_key, to_instance_id, to_run_id
 from flarestep.core.values._order import check_group, check_priority
 from flarestep.core.values._retention import OwnRetention
-from flarestep.core.values._tags import Tags, check_tags
+from flarestep.core.values._tags import MAX_WITH_INHERITED, Tags, check_tags
 from flarestep.core.values.exact._notes import without_notes
 
 MAX_ENVELOPE_BYTES = MAX_MESSAGE_BYTES - 256  # a request adds a few bytes around it
@@ -179,7 +179,9 @@ class Envelope:
             priority=check_priority(reserved.get("priority", data.get("priority"))),
             group=check_group(reserved.get("group", data.get("group"))),
             origin=check_text(reserved["origin"], "first generation's id", 271) if "origin" in reserved else None,
-            tags=check_tags(reserved.get("tags", data.get("tags"))),
+            tags=check_tags(reserved["tags"], MAX_WITH_INHERITED)
+            if "tags" in reserved
+            else check_tags(data.get("tags")),
         )
 
     def check_received(self) -> Envelope:

@@ -11,20 +11,21 @@ from flarestep.core.values._names import check_text
 Tags: TypeAlias = Mapping[str, str | int | uuid.UUID]
 
 MAX_TAGS = 10
+MAX_WITH_INHERITED = 32
 SCHEDULE_TAG = "flarestep.schedule"
 """Holds the name of the `Cron` that started a run. Children do not inherit it, and it does not count as one."""
 
 _NAME = re.compile(r"\w[\w.:/-]*")
 
 
-def check_tags(tags: object) -> dict[str, str]:
+def check_tags(tags: object, most: int = MAX_TAGS) -> dict[str, str]:
     """Numbers and UUIDs become their text, and white space around a name or a value is dropped."""
     if tags is None:
         return {}
     if not isinstance(tags, Mapping):
         raise InvalidInputError(f'The tags are a {type(tags).__name__}. Pass a dict, such as {{"customer": "c-42"}}.')
-    if (count := len(tags) - (SCHEDULE_TAG in tags)) > MAX_TAGS:
-        raise InvalidInputError(f"There are {count} tags; the limit is {MAX_TAGS}. Put the others in metadata.")
+    if (count := len(tags) - (SCHEDULE_TAG in tags)) > most:
+        raise InvalidInputError(f"There are {count} tags; the limit is {most}. Put the others in metadata.")
     checked: dict[str, str] = {}
     for given, value in tags.items():
         if (name := _check_name(given)) in checked:
@@ -42,6 +43,11 @@ def _check_name(given: object) -> str:
             "and go on with those, '-', '.', '/' and ':'."
         )
     return name
+
+
+def inherit_tags(parents: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str]:
+    inherited = {name: value for name, value in parents.items() if name != SCHEDULE_TAG}
+    return check_tags({**inherited, **own}, MAX_WITH_INHERITED)
 
 
 def read_tags(terms: list[str]) -> dict[str, str]:

@@ -132,8 +132,15 @@ class FakeWorkflowBinding:
         return len({(id, entry["type"], entry["stepName"]) for id, entry in entries if entry["type"] in billed})
 
     def coordinator_requests(self) -> int:
-        """The Durable Object requests that Cloudflare would charge for so far: calls and alarms, of all runs."""
-        return 0 if self._coordinator is None else self._coordinator.calls + self._coordinator.alarms
+        """The Durable Object requests that Cloudflare would charge for so far: calls and alarms, of all runs.
+
+        Those of the index are apart, in `index_requests`.
+        """
+        return 0 if self._coordinator is None else self._coordinator.requests(of_index=False)
+
+    def index_requests(self) -> int:
+        """The Durable Object requests that keeping and reading the index of runs has cost so far."""
+        return 0 if self._coordinator is None else self._coordinator.requests(of_index=True)
 
     def transport(self, handler: type[DispatchEntrypoint]) -> httpx.AsyncBaseTransport:
         """An httpx transport that leads to your `Default` class."""
@@ -240,6 +247,7 @@ class _SkippingAdapter(BindingAdapter):
             binding_for=lambda name: fake._entrypoint(None, fake.env)._find_binding(name) or fake,
             coordinator=fake._coordinator,
             registry=cast(Registry, _Deployed(fake)),
+            index=fake._entrypoint.indexes_runs,
         )
         self._fake_clock = fake._clock
 

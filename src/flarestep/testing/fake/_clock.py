@@ -3,11 +3,18 @@ import heapq
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
-from typing import Any
+from typing import Any, TypeAlias
 
 from flarestep.core.values._durations import DAY, Duration, to_millis, wall_clock
 
 _QUIET_TURNS = 40
+_Timers: TypeAlias = list[tuple[int, int, asyncio.Future[None]]]
+
+
+def _earliest(timers: _Timers) -> int | None:
+    while timers and timers[0][2].done():
+        heapq.heappop(timers)
+    return timers[0][0] if timers else None
 
 
 def read_advance(duration: Duration) -> int:
@@ -20,7 +27,8 @@ class FakeClock:
 
     def __init__(self) -> None:
         self._offset = 0
-        self._timers: list[tuple[int, int, asyncio.Future[None]]] = []
+        self._timers: _Timers = []
+        self._chores: _Timers = []
         self._order = count()
         self._alarm: asyncio.TimerHandle | None = None
         self._busy = self._moves = 0
@@ -28,10 +36,10 @@ class FakeClock:
     def now(self) -> int:
         return wall_clock() + self._offset
 
-    def at(self, epoch_millis: int) -> asyncio.Future[None]:
-        """Cancel the future to withdraw the timer."""
+    def at(self, epoch_millis: int, *, is_chore: bool = False) -> asyncio.Future[None]:
+        """Cancel the future to withdraw the timer. No run waits for a chore, so the clock never moves for its sake."""
         future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        heapq.heappush(self._timers, (epoch_millis, next(self._order), future))
+        heapq.heappush(self._chores if is_chore else self._timers, (epoch_millis, next(self._order), future))
         self.skip(0)
         return future
 
@@ -43,15 +51,15 @@ class FakeClock:
             timer.cancel()
 
     def next_timer(self) -> int | None:
-        while self._timers and self._timers[0][2].done():
-            heapq.heappop(self._timers)
-        return self._timers[0][0] if self._timers else None
+        return _earliest(self._timers)
 
     def skip(self, millis: int) -> None:
         self._offset += max(millis, 0)
         self.note_move()
-        while (due := self.next_timer()) is not None and due <= self.now():
-            heapq.heappop(self._timers)[2].set_result(None)
+        for timers in self._timers, self._chores:
+            while (due := _earliest(timers)) is not None and due <= self.now():
+                heapq.heappop(timers)[2].set_result(None)
+        due = min((timers[0][0] for timers in (self._timers, self._chores) if timers), default=None)
         if self._alarm is not None:
             self._alarm.cancel()
         if due is not None:

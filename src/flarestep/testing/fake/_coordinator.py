@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from flarestep.cloudflare._cpython import PlatformError
+from flarestep.cloudflare.index._entries import KEY_PREFIX
 from flarestep.testing.fake._clock import FakeClock
 
 T = TypeVar("T")
@@ -18,12 +19,14 @@ class FakeNamespace:
         """`construct` makes an object from its `ctx`."""
         self.construct, self.clock = construct, clock
         self.objects: dict[str, FakeObject] = {}
-        self.calls = self.alarms = 0
 
     def getByName(self, name: str) -> "FakeObject":
         if name not in self.objects:
-            self.objects[name] = FakeObject(self)
+            self.objects[name] = FakeObject(self, is_index=name.startswith(KEY_PREFIX))
         return self.objects[name]
+
+    def requests(self, *, of_index: bool) -> int:
+        return sum(each.requests for each in self.objects.values() if each.is_index == of_index)
 
     async def pause(self, millis: int) -> None:
         self.clock.skip(millis)
@@ -43,9 +46,10 @@ class FakeNamespace:
 class FakeObject:
     """Both the stub and the object's `ctx`."""
 
-    def __init__(self, namespace: FakeNamespace) -> None:
+    def __init__(self, namespace: FakeNamespace, *, is_index: bool) -> None:
+        self.is_index, self.requests = is_index, 0
         self._namespace, self._clock = namespace, namespace.clock
-        self.storage = FakeStorage(self._clock, self._ring)
+        self.storage = FakeStorage(self._clock, self._ring, is_index=is_index)
         self._instance: Any = None
         self._tasks: set[asyncio.Task[Any]] = set()
         self._alarm: asyncio.Task[None] | None = None
@@ -55,9 +59,15 @@ class FakeObject:
         return self._instance
 
     async def ask(self, *arguments: Any) -> Any:
-        self._namespace.calls += 1
+        return await self._call(self._awake().ask(*arguments))
+
+    async def index(self, *arguments: Any) -> Any:
+        return await self._call(self._awake().index(*arguments))
+
+    async def _call(self, work: Coroutine[Any, Any, Any]) -> Any:
+        self.requests += 1
         # A task of its own, since a caller that goes away does not stop the object.
-        await asyncio.wait([call := self.spawn(self._awake().ask(*arguments))])
+        await asyncio.wait([call := self.spawn(work)])
         if call.cancelled():
             raise PlatformError("Error", "Durable Object reset because its code was updated.")
         if (error := call.exception()) is not None:
@@ -70,7 +80,7 @@ class FakeObject:
                 await asyncio.wait([earlier])
             await self._awake().alarm()
 
-        self._namespace.alarms += 1
+        self.requests += 1
         self._alarm = self.spawn(after(self._alarm))
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
@@ -93,7 +103,8 @@ class FakeObject:
 
 
 class FakeStorage:
-    def __init__(self, clock: FakeClock, ring: Callable[[], None]) -> None:
+    def __init__(self, clock: FakeClock, ring: Callable[[], None], *, is_index: bool) -> None:
+        self._is_index = is_index
         self._clock, self._ring, self.now = clock, ring, clock.now
         self._database: sqlite3.Connection | None = None
         self._timer: asyncio.Future[None] | None = None
@@ -115,7 +126,7 @@ class FakeStorage:
 
     def setAlarm(self, moment: int) -> asyncio.Future[None]:
         self.cancel_alarm()
-        self._timer = self._clock.at(moment)
+        self._timer = self._clock.at(moment, is_chore=self._is_index)
         self._timer.add_done_callback(lambda timer: timer.cancelled() or self._ring())
         (done := asyncio.get_running_loop().create_future()).set_result(None)
         return done

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flarestep.core.model._status import State, check_state
 from flarestep.core.values._durations import DAY, MINUTE, Duration, from_epoch_millis, to_epoch_millis, to_millis
@@ -70,6 +70,18 @@ class Survey(NamedTuple):
     retrying: Sequence[CountRow]
     due: Sequence[DueRow]
     endings: Sequence[EndingRow]
+
+    @classmethod
+    def read(cls, parts: Sequence[Sequence[Sequence[Any]]]) -> Survey:
+        """From plain lists, as JSON and Redis give them."""
+        states, causes, retrying, due, endings = parts
+        return cls(
+            [StateRow(workflow, State(state), *rest) for workflow, state, *rest in states],
+            commonest(CauseRow(workflow, State(state), *rest) for workflow, state, *rest in causes),
+            [CountRow(workflow, State(state), runs) for workflow, state, runs in retrying],
+            list(map(DueRow._make, due)),
+            [EndingRow(slot, State(state), runs) for slot, state, runs in endings],
+        )
 
 
 def commonest(causes: Iterable[CauseRow]) -> list[CauseRow]:

@@ -1,18 +1,22 @@
 """What an index adds to a table `flarestep_runs`."""
 
+from flarestep.core.model._status import State
 from flarestep.core.model.finding._overview import SLOT_MILLIS
 
-_FINISHED = "('complete', 'failed', 'cancelled')"
-_ADD = (
-    "INSERT INTO flarestep_endings SELECT {row}.namespace, {row}.workflow, {row}.state, {slot}, {runs}"
-    " WHERE {row}.state IN "
-    + _FINISHED
-    + " ON CONFLICT (namespace, workflow, state, slot) DO UPDATE SET runs = runs + {runs}"
-)
-_ENDED = _ADD.format(row="NEW", slot=f"NEW.updated_at - NEW.updated_at % {SLOT_MILLIS}", runs=1)
-_GONE = _ADD.format(row="OLD", slot=0, runs=-1)
 
-SQLITE_INDEX_TABLES = f"""
+def _count(row: str, slot: str, runs: int) -> str:
+    """The rest of a trigger. With IN or SELECT, SQLite would make a temporary table each time, at thrice the cost."""
+    is_finished = " OR ".join(f"{row}.state = '{state}'" for state in State if state.finished)
+    return (
+        f"({is_finished}) BEGIN"
+        f" INSERT INTO flarestep_endings VALUES ({row}.namespace, {row}.workflow, {row}.state, {slot}, {runs})"
+        f" ON CONFLICT (namespace, workflow, state, slot) DO UPDATE SET runs = runs + {runs}; END"
+    )
+
+
+def index_tables(*, ends: str, reopens: str) -> str:
+    """Takes a column that is set by whatever ends a run, and one that is set by whatever reopens one."""
+    return f"""
 CREATE INDEX flarestep_runs_by_trouble ON flarestep_runs (namespace, workflow, state, troubled_at)
     WHERE cause IS NOT NULL;
 CREATE INDEX flarestep_runs_by_cause ON flarestep_runs (namespace, workflow, state, cause, troubled_at)
@@ -37,8 +41,9 @@ CREATE TABLE flarestep_endings (
     PRIMARY KEY (namespace, workflow, state, slot)
 ) WITHOUT ROWID;
 
--- Whatever ends or reopens a run sets its expiry, and a lease does not, so that a lease costs nothing here.
-CREATE TRIGGER flarestep_count_move AFTER UPDATE OF expires_at ON flarestep_runs WHEN NEW.state != OLD.state
-    BEGIN {_GONE}; {_ENDED}; END;
-CREATE TRIGGER flarestep_count_delete AFTER DELETE ON flarestep_runs BEGIN {_GONE}; END;
+CREATE TRIGGER flarestep_count_ending AFTER UPDATE OF {ends} ON flarestep_runs
+    WHEN NEW.state != OLD.state AND {_count("NEW", f"NEW.updated_at - NEW.updated_at % {SLOT_MILLIS}", 1)};
+CREATE TRIGGER flarestep_count_reopening AFTER UPDATE OF {reopens} ON flarestep_runs
+    WHEN NEW.state != OLD.state AND {_count("OLD", "0", -1)};
+CREATE TRIGGER flarestep_count_deletion AFTER DELETE ON flarestep_runs WHEN {_count("OLD", "0", -1)};
 """

@@ -8,7 +8,7 @@ from flarestep.core.model.finding._overview import ENDINGS_MILLIS, slot_of
 
 
 class Tables(Protocol):
-    """One transaction on a database that has `SQLITE_INDEX_TABLES`."""
+    """One transaction on a database that has the `index_tables`."""
 
     namespace: str
     now: int

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from flarestep.core.model._status import RunFilter, State
-from flarestep.core.model.finding._overview import CauseRow, CountRow, DueRow, EndingRow, StateRow, Survey, commonest
+from flarestep.core.model.finding._overview import CountRow
 from flarestep.core.sharing.index._paging import cursor_after, span_of, window_of
 from flarestep.core.values._tags import write_tags
 from flarestep.runtime._store import RunRow
@@ -48,14 +48,3 @@ async def count_runs(submit: Callable[..., Awaitable[Any]], where: RunFilter) ->
 
 def write_survey(workflow: str | None) -> list[str]:
     return [*_write_workflows(workflow), *write_list(list(State))]
-
-
-def read_survey(reply: Any) -> Survey:
-    states, causes, retrying, due, endings = reply
-    return Survey(
-        [StateRow(workflow, State(state), *rest) for workflow, state, *rest in states],
-        commonest(CauseRow(workflow, State(state), *rest) for workflow, state, *rest in causes),
-        [CountRow(workflow, State(state), runs) for workflow, state, runs in retrying],
-        list(map(DueRow._make, due)),
-        [EndingRow(slot, State(state), runs) for slot, state, runs in endings],
-    )

@@ -32,7 +32,7 @@ from flarestep.runtime.stores._lanes import lane_of
 from flarestep.runtime.stores._listeners import Listener, Listeners
 from flarestep.runtime.stores.redis import _rows as rows
 from flarestep.runtime.stores.redis._cells import Cells
-from flarestep.runtime.stores.redis._finding import count_runs, read_page, read_survey, write_search, write_survey
+from flarestep.runtime.stores.redis._finding import count_runs, read_page, write_search, write_survey
 from flarestep.runtime.stores.redis._pipeline import Call, Pipeline
 from flarestep.runtime.stores.redis._scripts import scripts
 from flarestep.runtime.stores.redis._server import Server
@@ -120,7 +120,7 @@ class RedisStore:
         return self._submit("workflows", sorted)
 
     def survey(self, workflow: str | None) -> Awaitable[Survey]:
-        return self._submit("survey", read_survey, *write_survey(workflow))
+        return self._submit("survey", Survey.read, *write_survey(workflow))
 
     def post_event(self, run_id: str, event_type: str, event_id: str, data: str) -> Awaitable[Verdict]:
         return self._submit("post_event", Verdict, run_id, event_type, event_id, data)

@@ -3,7 +3,7 @@
 import sqlite3
 
 from flarestep.core.sharing._tables import SQLITE_CELL_TABLES
-from flarestep.core.sharing.index._schema import SQLITE_INDEX_TABLES
+from flarestep.core.sharing.index._schema import index_tables
 from flarestep.core.values._errors import InvalidInputError
 from flarestep.runtime.stores.sql.sqlite._migration import ALTER_FORMAT_1, COUNT_FORMAT_1, SHUT_OUT_FORMAT_1
 
@@ -92,7 +92,8 @@ CREATE TABLE flarestep_cursors (
 """
 
 
-_ADDED_IN_2 = f"""{SQLITE_CELL_TABLES}{SQLITE_INDEX_TABLES}
+# A lease sets neither of these two columns, and so runs no trigger.
+_ADDED_IN_2 = f"""{SQLITE_CELL_TABLES}{index_tables(ends="expires_at", reopens="kept_from")}
 CREATE INDEX flarestep_runs_by_due ON flarestep_runs (namespace, workflow, lane, due) WHERE due IS NOT NULL;
 CREATE INDEX flarestep_runs_by_expiry ON flarestep_runs (namespace, expires_at) WHERE expires_at IS NOT NULL;
 CREATE INDEX flarestep_runs_by_builds ON flarestep_runs (namespace, workflow, builds)
