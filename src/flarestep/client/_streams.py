@@ -59,10 +59,17 @@ async def read_page(adapter: Adapter, run: RunAddress, after: int, wait_seconds:
         )
     if items := await coordinator.ask(stream_key(run), Read(after), wait_seconds=wait_seconds):
         return Page(_readable(run, items))
-    if not (await adapter.status(run)).state.finished:
+    if await _is_live(adapter, run):
         return Page([])
     items = await coordinator.ask(stream_key(run), Read(after))  # those that came just before the end
     return Page(_readable(run, items or []), not items)
+
+
+async def _is_live(adapter: Adapter, run: RunAddress) -> bool:
+    """It is asked after every quiet spell, and on Cloudflare a status means reading the run's whole log."""
+    if (is_surely_live := getattr(adapter, "is_surely_live", None)) is not None and await is_surely_live(run):
+        return True
+    return not (await adapter.status(run)).state.finished
 
 
 def _readable(run: RunAddress, items: list[tuple[int, str]]) -> list[tuple[int, str]]:

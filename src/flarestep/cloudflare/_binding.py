@@ -195,6 +195,13 @@ class BindingAdapter(InstanceAdapter):
         with _translated(run):
             return State.read(platform.member(await (await self._instance(run)).status(), "status"))
 
+    async def is_surely_live(self, run: RunAddress) -> bool:
+        """Much cheaper than a status, which alone can say that the run has ended."""
+        with suppress(NotFoundError):
+            at = await self._routing.likeliest_instance(run) if self._routing else run
+            return not (await self.engine_state(at)).finished
+        return False
+
     async def exists(self, run: RunAddress) -> bool:
         with suppress(NotFoundError), _translated(run):
             await self._instance(run)

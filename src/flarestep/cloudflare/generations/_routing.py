@@ -73,6 +73,10 @@ class Routing:
         where = where or await self._ask(key_of(run), Locate(run))
         return await self._once_started(run, where, lambda at: self._instances.send_event(at, event_type, event))
 
+    async def likeliest_instance(self, run: RunAddress) -> RunAddress:
+        """If that is live, it is the run's current generation."""
+        return (await self._ask(key_of(run), Locate(run))).instance if self._continues(run.workflow) else run
+
     async def _look_unless_routed(
         self,
         run: RunAddress,
