@@ -174,6 +174,9 @@ class Fake(Backend):
     async def billed_steps(self, run):
         return self.binding.billed_steps(run)
 
+    async def terminate(self, instance_id):
+        await (await self.binding.get(instance_id)).terminate()
+
     async def crash(self):
         await self.env.WORKFLOWS.crash()
         await self.env.SECOND.crash()
@@ -217,6 +220,11 @@ class Worker(Backend):
         instance = f"/cdn-cgi/local/explorer/api/workflows/conformance/instances/{(await run.status()).instance_id}"
         steps = (await self.http.get(instance)).json()["result"]["steps"]
         return sum(step["type"] in ("step", "sleep", "waitForEvent") for step in steps)
+
+    async def terminate(self, instance_id):
+        """As wrangler and the dashboard do it, with no rollback and no word to flarestep."""
+        instance = f"/cdn-cgi/local/explorer/api/workflows/conformance/instances/{instance_id}"
+        (await self.http.patch(f"{instance}/status", json={"status": "terminate"})).raise_for_status()
 
     async def resume(self, run):
         """If the last execution has not unwound yet, the local engine leaves the run queued until it gets an event."""

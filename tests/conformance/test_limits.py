@@ -5,7 +5,10 @@ import uuid
 import pytest
 
 from flarestep import RunFailedError, State
-from tests.conformance.backends import PATIENCE, Fake, eventually
+from flarestep.cloudflare.generations._mail import key_of
+from flarestep.cloudflare.generations._requests import Locate
+from flarestep.core.model._envelope import RunAddress
+from tests.conformance.backends import PATIENCE, eventually
 
 either_kind = pytest.mark.parametrize("is_effect", [False, True], ids=["plain", "effect"])
 
@@ -77,17 +80,44 @@ async def test_a_cancelled_waiter_holds_up_nobody(backend, key):
     assert await backend.journal(second) == []
 
 
-async def test_a_cancelled_holder_gives_its_permit_back(self_hosted, key):
-    await (await holder(self_hosted, key)).cancel()
-    assert await let_through(self_hosted, await holder(self_hosted, key)) == 1
+async def test_a_cancelled_holder_gives_its_permit_back(backend, key):
+    await (await holder(backend, key)).cancel()
+    assert await let_through(backend, await holder(backend, key)) == 1
 
 
-async def test_cloudflare_is_found_to_have_ended_a_holder():
-    async with Fake.open() as fake:  # on virtual time, since the coordinator looks only every 30 seconds
-        first = await fake.start("limits/whole-run", "key")
-        await fake.until_at(first)
-        await first.cancel()
-        assert await let_through(fake, await holder(fake, "key")) == 1
+@either_kind
+async def test_a_step_that_is_terminated_from_outside_gives_its_permit_back(on_local_cloudflare, key, is_effect):
+    backend = on_local_cloudflare
+    await backend.terminate((await (await holder(backend, key, is_effect)).status()).instance_id)
+    assert await let_through(backend, await holder(backend, key)) == 1
+
+
+async def test_a_permit_outlasts_its_first_instance_and_comes_back_when_the_last_is_terminated(
+    on_local_cloudflare, key
+):
+    backend = on_local_cloudflare
+    run = await backend.start("limits/whole-run", key)
+    for _ in range(2):
+        await run.send_event("go", "again")
+    await backend.until_noted(run, "in", 3)
+    waiter = await backend.start("limits/held", [key, False])
+
+    # Once another holder is found to have ended, the coordinator has had the time to look at this one too.
+    await backend.terminate((await (await holder(backend, key + "-other")).status()).instance_id)
+    await let_through(backend, await holder(backend, key + "-other"))
+    await until_at_limit(waiter)
+    assert await backend.journal(waiter) == []
+
+    address = RunAddress(run.workflow, (await run.status()).instance_id)
+    await backend.terminate((await backend.coordinator.ask(key_of(address), Locate(address))).instance.instance_id)
+    assert await let_through(backend, waiter) == 1
+
+
+async def test_a_cancelled_run_gives_its_workflows_permit_back(backend, key):
+    first = await backend.start("limits/whole-run", key)
+    await backend.until_at(first)
+    await first.cancel()
+    assert await let_through(backend, await holder(backend, key)) == 1
 
 
 @pytest.mark.shares_a_crash

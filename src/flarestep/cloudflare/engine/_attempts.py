@@ -23,6 +23,7 @@ from flarestep.core.values._retry_after import MOST_POSTPONEMENTS
 
 MOST_RETRIES = MAX_ATTEMPTS + CRASH_ALLOWANCE
 _SLICE_MILLIS = LONGEST_ATTEMPT - MINUTE
+_SHORT_WAIT = SECOND
 _DELAY = re.compile(r"Retrying in (\d+) ms\. ")
 
 
@@ -105,7 +106,7 @@ class Attempts:
             deferred.resolve(await work())
         except Postponed as later:
             mark = WAITS if later.last_record is None else TURNED_AWAY
-            deferred.reject("Error", f"Retrying in {later.delay_millis}{mark}{later.failure.to_message()}")
+            deferred.reject("Waiting", f"Retrying in {later.delay_millis}{mark}{later.failure.to_message()}")
         except TryAgain as again:
             deferred.reject("Error", f"Retrying in {again.delay_millis} ms. {again.failure.to_message()}")
         except _Idle as idle:
@@ -145,7 +146,10 @@ class Attempts:
         number = number if step.nonce is None else self._count_firing(step.nonce, number)
         self._tell_observer(step, None)
         try:
-            step.record = await step.call.attempt(number)
+            try:
+                step.record = await step.call.attempt(number)
+            except Postponed as later:
+                step.record = await self._wait_out(step, number, later)
         except Postponed as later:
             step.postponements += later.last_record is not None
             if later.last_record is None or step.postponements <= MOST_POSTPONEMENTS:
@@ -163,6 +167,19 @@ class Attempts:
     def _tell_observer(self, step: OpenStep, again: TryAgain | None) -> None:
         if self._calls.observer is not None:
             self._calls.observer.note_attempt(step.name, again)
+
+    async def _wait_out(self, step: OpenStep, number: int, later: Postponed) -> str:
+        """A short wait is spent inside the attempt. Ending that takes an error, which the runtime logs."""
+        calls, until = self._calls, self._calls.now() + _SHORT_WAIT
+        while later.last_record is None and later.delay_millis <= _SHORT_WAIT and calls.now() < until:
+            await platform.pause(calls.step, later.delay_millis)
+            if step.call is None or step.owner is not calls.tasks or not calls.takes_attempts:
+                break
+            try:
+                return await step.call.attempt(number)
+            except Postponed as again:
+                later = again
+        raise later
 
     async def _run_with_care(self, step: OpenStep, number: int, must_check: bool) -> str:
         if (body := step.outlasting) is None:

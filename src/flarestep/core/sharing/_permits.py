@@ -29,6 +29,7 @@ HELD_ABOVE = -1
 _WINDOW = 64
 _LATE = 2 * SECOND  # after which a waiter that has not come back holds up nobody
 _SOON = 250
+_LOOK_AT_HOLDERS = 30 * SECOND
 _LEAST_PAUSE = 20
 
 
@@ -229,7 +230,7 @@ class Acquire(Request[int], kind="limit.acquire"):
         if is_run and _add(cell, "runs", 1) == 1:
             _set_expiry(cell)
         if self.concurrency or is_run:
-            cell.watch(self.run, Forget(self.run))
+            cell.watch(self.run, Forget(self.run), every=_LOOK_AT_HOLDERS)
         _keep_until(cell, max(cell.now + self.hold_millis, free_at + REACH_MILLIS))
 
 

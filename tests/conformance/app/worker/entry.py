@@ -7,6 +7,7 @@ from workers import Response
 
 from flarestep import Registry, cloudflare
 from flarestep.cloudflare.coordinator import _keeper
+from flarestep.core.sharing import _permits
 
 
 class Routed:
@@ -26,7 +27,9 @@ class SecondWorkflows(Routed, cloudflare.WorkflowEntrypoint):
     blobs_binding = "NONE"
 
 
-_keeper._ERASE_AFTER = 100  # a minute is too long for a test to wait
+# These are too long for a test to wait.
+_keeper._ERASE_AFTER = 100
+_permits._LOOK_AT_HOLDERS = 500
 
 
 class Coordinator(cloudflare.Coordinator):
