@@ -16,7 +16,8 @@ def blocks_of(page: Path, language: str) -> list[str]:
 
 
 def is_walkthrough(page: Path) -> bool:
-    return bool(blocks_of(page, "console"))
+    """A reference page may show a terminal too, but is not meant to be followed from top to bottom."""
+    return (page.stem == "tutorial" or page.parent.name == "how-to") and bool(blocks_of(page, "console"))
 
 
 def name_of(page: Path) -> str:

@@ -4,7 +4,7 @@ A block that starts with a comment naming a file, such as `# app.py`, is saved u
 pytest if the name starts with `test_`. The other blocks run in order as one script that may use `await`. If the page
 has an `app.py` with a `registry`, a worker serves it meanwhile on the store in `FLARESTEP_URL`.
 
-Pages that show a terminal are run by `test_walkthroughs.py` instead.
+The tutorial and some guides are run by `test_walkthroughs.py` instead.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""Follows each page that shows a terminal from top to bottom, in an empty folder.
+"""Follows the tutorial, and each guide that shows a terminal, from top to bottom, in an empty folder.
 
 A Python block names its file in its first line, and replaces that file. In a `console` block, a line that starts with
 `$` is run. It has to print the lines below it, in which `…` stands for any text, and to exit with 0 unless a comment
