@@ -55,7 +55,7 @@ def test_refusals_on_workerd(cli, worker, monkeypatch):
     assert "Unknown workflow" in cli("dispatch", "absent", code=3).err
     assert "There is no run" in cli("show", run[0], "absent", code=3).err
     for words in (["run", "echo"], ["worker"], ["tick"], ["serve", "--work"], ["cron", "install", "--dry-run"]):
-        assert "needs a sqlite: or redis: URL" in cli(*words, code=4).err
+        assert "needs a sqlite:, postgresql: or redis: URL" in cli(*words, code=4).err
     monkeypatch.setenv("FLARESTEP_TOKEN", "mistaken")
     assert "Check FLARESTEP_TOKEN" in cli("show", *run, code=4).err
 

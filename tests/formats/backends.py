@@ -2,21 +2,26 @@
 
 import json
 import sqlite3
+import subprocess
 import time
 from collections import deque
 from contextlib import asynccontextmanager, closing
 
+import psycopg
 import redis
 
 from flarestep import Runtime
 from flarestep.cloudflare._cpython import PlatformError
 from flarestep.core.values._formats import RECORD_FORMAT
-from flarestep.runtime import RedisStore, SQLiteStore
+from flarestep.runtime import PostgresStore, RedisStore, SQLiteStore
 from flarestep.runtime.stores.redis._scripts import REDIS_FORMAT
+from flarestep.runtime.stores.sql.postgres._schema import POSTGRES_FORMAT
 from flarestep.runtime.stores.sql.sqlite._schema import SQLITE_FORMAT
 from flarestep.testing import FakeR2Bucket, FakeWorkflowBinding
 from flarestep.testing.fake._instance import FakeInstance
 from flarestep.testing.fake._step import Slot
+from scripts.install_postgres import postgres_programs
+from scripts.postgres_server import PostgresServer
 from scripts.redis_server import RedisServer
 from tests.formats.workflows import registry
 
@@ -93,6 +98,22 @@ async def redis_keys(folder, saved=None):
 
 
 @asynccontextmanager
+async def postgres(_folder, saved=None):
+    with PostgresServer() as server:
+        if saved:
+            with psycopg.connect(server.url) as connection:
+                connection.execute("\n".join(saved["data"]))
+
+        def dump():
+            command = [postgres_programs() / "pg_dump", "--inserts", "--no-owner", "--schema=flarestep", server.url]
+            lines = subprocess.check_output(command, text=True).split("\n")
+            return [line for line in lines if line and not line.startswith(("--", "\\"))]  # the latter are for psql
+
+        async with _self_hosted(PostgresStore(server.url, clock=clock_from(saved)), saved, dump) as opened:
+            yield opened
+
+
+@asynccontextmanager
 async def cloudflare(_folder, saved=None):
     """What Cloudflare would hold of each instance: its params, step records, buffered events and outcome."""
     async with FakeWorkflowBinding(registry, env={"BLOBS": FakeR2Bucket()}) as fake:
@@ -132,9 +153,11 @@ async def _restore(fake, instance_id, state):
     await instance.crash()
 
 
-BACKENDS = {"sqlite": sqlite, "redis": redis_keys, "cloudflare": cloudflare}
+BACKENDS = {"sqlite": sqlite, "redis": redis_keys, "postgres": postgres, "cloudflare": cloudflare}
 
 
 def current_fixture(backend):
-    store_format = {"sqlite": SQLITE_FORMAT, "redis": REDIS_FORMAT, "cloudflare": 1}[backend]
+    store_format = {"sqlite": SQLITE_FORMAT, "redis": REDIS_FORMAT, "postgres": POSTGRES_FORMAT, "cloudflare": 1}[
+        backend
+    ]
     return f"{backend}-records{RECORD_FORMAT}-store{store_format}"

@@ -32,8 +32,8 @@ class Backend:
         """The URL, for a command that executes runs."""
         if self.scheme in ("http", "https", "cloudflare"):
             raise unsupported(
-                f"`flarestep {command}` executes runs here, so it needs a sqlite: or redis: URL. The backend behind "
-                f"this {self.scheme}: URL executes its own: use `flarestep dispatch --wait`."
+                f"`flarestep {command}` executes runs here, so it needs a sqlite:, postgresql: or redis: URL. The "
+                f"backend behind this {self.scheme}: URL executes its own: use `flarestep dispatch --wait`."
             )
         return self.url
 

@@ -19,6 +19,7 @@ _COMMANDS = {
     "worker": ("_hosting:worker", "Execute runs and fire schedules until stopped."),
     "tick": ("_hosting:tick", "Fire due schedules, execute due runs and exit."),
     "serve": ("_hosting:serve", "Serve the dispatch endpoint and the inspector."),
+    "migrate": ("_migrate:migrate", "Create or upgrade a Postgres store's tables."),
     "cron": ("_schedules:commands", "List fire times, print triggers, install a timer."),
     "keys": ("_keys:commands", "Make an encryption key, or see which are still needed."),
     "dispatch": ("_dispatch:dispatch", "Start a run, or one for each line of a file."),

@@ -1,12 +1,14 @@
 """The pool, a pooler, and a server or a network that goes away."""
 
 import asyncio
+import os
+import subprocess
 import time
 import uuid
 
 import pytest
 
-from flarestep import AsyncClient, Context, Runtime, workflow
+from flarestep import AsyncClient, Context, InvalidInputError, Runtime, workflow
 from flarestep.core.model._status import State
 from flarestep.runtime._store import EVERYTHING, WORK, Signal, StoreUnavailableError
 from flarestep.runtime.execution._leases import persist
@@ -199,3 +201,25 @@ async def test_the_servers_clock_decides_whatever_this_machines_says(backend, mo
     row = await store.read("run")
     assert now - 1 <= row.created_at <= row.due - LEASE < now + 600_000
     assert abs(store.now() - true_time() / 10**6) < 600_000
+
+
+async def test_over_tls_with_a_password(backend_on):
+    with PostgresServer() as server:
+        subject = ["-nodes", "-subj", "/CN=127.0.0.1", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]
+        files = ["-keyout", "server.key", "-out", "server.crt"]
+        subprocess.run(["openssl", "req", "-x509", *subject, *files], cwd=server.data, check=True, capture_output=True)
+        os.chown(server.data / "server.key", server.data.stat().st_uid, -1)
+        server.sql("CREATE ROLE shop LOGIN SUPERUSER PASSWORD 'p@ss/w%rd'", "ALTER SYSTEM SET ssl = on")
+        (server.data / "pg_hba.conf").write_text("hostssl all shop 127.0.0.1/32 scram-sha-256\n")
+        server.kill()
+        server.start()
+        options = f"?sslmode=verify-full&sslrootcert={server.data}/server.crt"
+        with pytest.raises(InvalidInputError, match="password authentication failed"):
+            await backend_on(server.url_of("postgres", "shop:guess") + options).open().read("run")
+        backend = backend_on(server.url_of("postgres", "shop:p%40ss%2Fw%25rd") + options)
+        store, ear = backend.open(), Ear(backend.open())
+        await ear.hears(EVERYTHING)
+        lease, output = await start(store), "x" * 3_000_000
+        assert await store.finish(lease, State.COMPLETE, output, None) is Signal.GO
+        assert (await store.read("run")).output == output
+        await ear.hears("run")
