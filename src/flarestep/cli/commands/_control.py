@@ -1,4 +1,4 @@
-"""The commands that act on one run."""
+"""The commands that act on one run. Some also act on all that a filter picks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,9 +8,12 @@ from typer import Argument, Option
 
 from flarestep.cli._app import find_registry
 from flarestep.cli._backend import Backend
+from flarestep.cli._filters import filtered
 from flarestep.cli._inputs import read_value
+from flarestep.cli._many import DryRun, Many, OneId, OneWorkflow, Yes, conditions_of
 from flarestep.cli._options import VALUE_FORMS, App, AsJson, Payload, RunId, Url, WorkflowName
 from flarestep.cli._terminal import Terminal
+from flarestep.client._finding import ListOptions
 from flarestep.client._sync import Client, Run
 from flarestep.client.views._wording import RESUMPTIONS, no_worker_for, resumption_of
 from flarestep.core.model._answers import Answer, Done, Keep, NotDone
@@ -62,8 +65,20 @@ def send(
         run.send_event(event_type, read_value(payload, "event's payload"), id=event_id)
 
 
-def cancel(workflow: WorkflowName, run_id: RunId, url: Url = None, as_json: AsJson = False) -> None:
-    with _acting("cancel", workflow, run_id, url, as_json) as run:
+@filtered
+def cancel(
+    where: ListOptions,
+    name: OneWorkflow = None,
+    run_id: OneId = None,
+    yes: Yes = False,
+    dry_run: DryRun = False,
+    url: Url = None,
+    as_json: AsJson = False,
+) -> None:
+    if conditions := conditions_of("cancel", where, name, run_id, dry_run=dry_run):
+        Many(url, yes=yes, dry_run=dry_run, as_json=as_json).run(Client.cancel, **conditions)
+    assert name is not None and run_id is not None
+    with _acting("cancel", name, run_id, url, as_json) as run:
         run.cancel()
 
 
@@ -72,9 +87,24 @@ def pause(workflow: WorkflowName, run_id: RunId, url: Url = None, as_json: AsJso
         run.pause()
 
 
-def resume(workflow: WorkflowName, run_id: RunId, url: Url = None, as_json: AsJson = False) -> None:
+@filtered
+def resume(
+    where: ListOptions,
+    name: OneWorkflow = None,
+    run_id: OneId = None,
+    yes: Yes = False,
+    dry_run: DryRun = False,
+    url: Url = None,
+    as_json: AsJson = False,
+) -> None:
     """A blocked run is replayed with the code that is deployed, and asks `recover` again about an effect in doubt."""
-    terminal, backend = Terminal(as_json), Backend(url)
+    if conditions := conditions_of("resume", where, name, run_id, dry_run=dry_run):
+        Many(url, yes=yes, dry_run=dry_run, as_json=as_json).run(Client.resume, **conditions)
+    assert name is not None and run_id is not None
+    _resume_one(name, run_id, Backend(url), Terminal(as_json))
+
+
+def _resume_one(workflow: str, run_id: str, backend: Backend, terminal: Terminal) -> None:
     with backend.connect() as client:
         before = (run := client.get(workflow, run_id)).status()
         run.resume()
@@ -98,16 +128,35 @@ def restart(
         run.restart(repeat_effects=repeat_effects)
 
 
-def retry(workflow: WorkflowName, run_id: RunId, url: Url = None, as_json: AsJson = False) -> None:
-    """The steps that succeeded are kept. Cloudflare cannot do this."""
-    with _acting("retry", workflow, run_id, url, as_json) as run:
+@filtered
+def retry(
+    where: ListOptions,
+    name: OneWorkflow = None,
+    run_id: OneId = None,
+    yes: Yes = False,
+    dry_run: DryRun = False,
+    url: Url = None,
+    as_json: AsJson = False,
+) -> None:
+    """The steps that succeeded are kept."""
+    if conditions := conditions_of("retry", where, name, run_id, dry_run=dry_run):
+        Many(url, yes=yes, dry_run=dry_run, as_json=as_json).run(Client.retry, **conditions)
+    assert name is not None and run_id is not None
+    with _acting("retry", name, run_id, url, as_json) as run:
         run.retry()
 
 
+@filtered
 def resolve(
-    workflow: WorkflowName,
-    run_id: RunId,
-    step: Annotated[str, Argument(metavar="STEP", help="The blocked step, as `show` names it.")],
+    where: ListOptions,
+    name: OneWorkflow = None,
+    run_id: OneId = None,
+    step: Annotated[str | None, Argument(metavar="[STEP]", help="The blocked step, as `show` names it.")] = None,
+    step_of_many: Annotated[str | None, Option("--step", metavar="STEP", help="With a filter, the step.")] = None,
+    checked_until: Annotated[
+        str | None,
+        Option("--checked-until", metavar="TIME", help="With a filter, up to when you have checked with the provider."),
+    ] = None,
     done: Annotated[
         str | None, Option("--done", metavar="RESULT", help=f"It happened, with this result: {VALUE_FORMS}")
     ] = None,
@@ -117,6 +166,8 @@ def resolve(
         int | None,
         Option("--attempt", metavar="N", min=0, help="Answer only if this attempt is in doubt, or with 0 if none is."),
     ] = None,
+    yes: Yes = False,
+    dry_run: DryRun = False,
     url: Url = None,
     as_json: AsJson = False,
 ) -> None:
@@ -124,5 +175,16 @@ def resolve(
     if (done is not None) + not_done + keep != 1:
         raise InvalidInputError("Give one answer: pass either --done RESULT or --not-done, or --keep.")
     answer: Answer = Keep() if keep else NotDone() if not_done else Done(read_value(done, "result"))
-    with _acting("resolve", workflow, run_id, url, as_json) as run:
+    if where.get("troubled_before") is not None:  # it may be relative, and a repeat would then reach further
+        raise InvalidInputError("An answer needs a time that stays put. Pass --checked-until, not --troubled-until.")
+    where["troubled_before"] = checked_until
+    if conditions := conditions_of("resolve", where, name, run_id, step, dry_run=dry_run):
+        if step_of_many is None:
+            raise InvalidInputError("Say which blocked step the answer is for. Pass --step.")
+        many = Many(url, yes=yes, dry_run=dry_run, as_json=as_json)
+        many.run(Client.resolve, step_of_many, answer, attempt=attempt, **conditions)
+    assert name is not None and run_id is not None and step is not None
+    if step_of_many is not None:
+        raise InvalidInputError("--step goes with a filter. For one run, the step follows the id.")
+    with _acting("resolve", name, run_id, url, as_json) as run:
         run.resolve(step, answer, attempt=attempt)
