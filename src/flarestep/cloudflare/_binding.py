@@ -220,6 +220,9 @@ class BindingAdapter(InstanceAdapter):
                     await reading.read(instance, every_step=every_step, wait_seconds=wait_seconds * (not finished))
             if not finished:
                 facts = await _read_status(await self._instance(run) if wait_seconds else instance)
+                if State.read(facts["status"]) in (State.FAILED, State.CANCELLED) and not reading.is_certain:
+                    # It has ended since its log was read, and only the log may say that an undo failed.
+                    return await self._look(run, every_step=every_step)
         facts["queued"] = reading.started_at
         found = await self._describe(run, facts, reading.log, reading.params, complete=reading.complete)
         found = found._replace(is_certain=reading.is_certain)
