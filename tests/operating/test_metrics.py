@@ -8,12 +8,23 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from flarestep import AsyncClient, Context, InvalidInputError, Limit, NonRetryableError, Retry, Runtime, workflow
+from flarestep import (
+    AsyncClient,
+    Client,
+    Context,
+    InvalidInputError,
+    Limit,
+    NonRetryableError,
+    Retry,
+    Runtime,
+    workflow,
+)
 from flarestep.runtime._store import StoreUnavailableError
 from flarestep.runtime.metrics import _standing
 from flarestep.runtime.metrics._endpoint import read_address
 from scripts.ports import LOOPBACK, free_port, is_listening
 from tests.conformance.backends import eventually
+from tests.support import wait_for
 
 HOURLY = Limit("hourly", rate="1/h")
 
@@ -152,3 +163,21 @@ def test_a_worker_without_metrics_loads_and_intercepts_nothing():
         "print(runtime._deployment.services.interceptor, [m for m in sys.modules if 'metrics' in m or 'promet' in m])"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "None []\n"
+
+
+@pytest.mark.parametrize("command", [["worker"], ["serve"]], ids=" ".join)
+def test_the_commands_answer_prometheus(tmp_path, command):
+    (tmp_path / "app.py").write_text("from flarestep import Registry\nregistry = Registry([])")
+    url, port = f"sqlite:///{tmp_path}/runs.db", free_port()
+    with Client(url) as client:
+        client.dispatch("job")
+    own_port = ["--port", str(free_port())] * (command[0] == "serve")
+    words = [sys.executable, "-m", "flarestep", *command, *own_port, "--url", url, "--metrics", str(port)]
+    with subprocess.Popen(words, cwd=tmp_path, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+        try:
+            wait_for(lambda: is_listening(port) or process.poll() is not None, "the port")
+            assert process.poll() is None, process.stderr.read()
+            reply = httpx.get(f"http://{LOOPBACK}:{port}/metrics", trust_env=False, timeout=30)
+            assert 'flarestep_runs{state="queued",workflow="job"} 1.0' in reply.text
+        finally:
+            process.kill()

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from flarestep import Context, Retry, Runtime, State, workflow
+from flarestep import Context, Registry, Retry, RunStatus, Runtime, State, workflow
 
 
 class Fleet:
@@ -23,7 +23,11 @@ class Fleet:
                 await self.work(ctx.run_id, kind)
             await ctx.step("work", self.work, ctx.run_id, kind)
 
-        self.job = job
+        @workflow("alert")
+        async def alert(ctx: Context, status: RunStatus):
+            await ctx.step("page", self.alerts.append, status.error.type)
+
+        self.job, self.registry, self.alerts = job, Registry([job], on_failure=alert), []
 
     async def reserve(self):
         pass
@@ -50,7 +54,7 @@ class Fleet:
     async def serve_until_killed(self):
         self.killed.clear()
         self.active.clear()
-        async with Runtime([self.job], self.store, **self.options) as runtime:
+        async with Runtime(self.registry, self.store, **self.options) as runtime:
             working, killed = asyncio.create_task(runtime.process_ready()), asyncio.create_task(self.killed.wait())
             await asyncio.wait([working, killed], return_when=asyncio.FIRST_COMPLETED)
             for task in [*runtime._worker._tasks, working, killed]:  # nothing is written, as by a dead process
@@ -65,7 +69,7 @@ async def test_only_the_run_that_kills_its_worker_fails(store, clock, poison):
     guilty, *others = await fleet.serve_all([poison, *["healthy"] * 20])
     assert (guilty.state, guilty.error.type) == (State.FAILED, "WorkerCrashed")
     assert {status.state for status in others} == {State.COMPLETE}
-    assert (fleet.crashes, fleet.undone) == (11, [poison])
+    assert (fleet.crashes, fleet.undone, fleet.alerts) == (11, [poison], ["WorkerCrashed"])
     assert 1 <= max(fleet.victims.values()) <= 4
 
 

@@ -16,6 +16,14 @@ class Configured:
     indexes_runs: ClassVar[bool] = True
     """Whether the coordinator, if there is one, keeps the index by which runs are listed and counted."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if isinstance(registry := getattr(cls, "registry", None), Registry) and registry.retentions:
+            from flarestep.client._retention import check_for_cloudflare
+
+            for workflow, retention in registry.retentions.items():
+                check_for_cloudflare(workflow, retention)
+
     def binding_for(self, workflow: str) -> Any:
         """The Workflow binding that runs a workflow, or its name in `env`, or None. Override it to use several."""
         return self.binding

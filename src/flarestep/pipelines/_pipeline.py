@@ -213,6 +213,8 @@ def pipeline(
     cron: Cron | Sequence[Cron] = (),
     limit: Limit | Callable[[Any], Limit] | None = None,
     debounce: Debounce | None = None,
+    retention: Duration | None = None,
+    dead_letter_retention: Duration | None = None,
 ) -> _Start: ...
 @overload
 def pipeline(
@@ -225,6 +227,8 @@ def pipeline(
     cron: Cron | Sequence[Cron] = (),
     limit: Limit | Callable[[Any], Limit] | None = None,
     debounce: Debounce | None = None,
+    retention: Duration | None = None,
+    dead_letter_retention: Duration | None = None,
 ) -> Pipeline[P, P]: ...
 def pipeline(name: str, payload: Any = None, **options: Any) -> Pipeline[Any, Any]:
     """Begin a pipeline. Its payload has the type that its first stage takes, unless `payload` gives one."""

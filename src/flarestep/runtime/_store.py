@@ -434,6 +434,7 @@ class Store(Protocol):
         retention: int = DEFAULT_RETENTION.usual,
         held: Sequence[EventRow] = (),
         cause: str | None = None,
+        runs: Sequence[NewRun] = (),
     ) -> Awaitable[Signal]:
         """End the run, and keep it for `retention`. END, and no change, if it must be cancelled instead.
 
@@ -441,6 +442,8 @@ class Store(Protocol):
         Whenever a run ends, here or in `cancel`, its parent gets an empty event of type `child_event_type(id)`.
 
         A failed run has `cause`, or else `UNKNOWN_CAUSE`, and its `troubled_at` is now. No other ended run has either.
+
+        `runs` are created if, and only if, the run ends here.
         """
 
     def cursors(self) -> Awaitable[Mapping[str, int]]:

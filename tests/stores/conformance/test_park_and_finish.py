@@ -113,3 +113,13 @@ async def test_a_child_ends_without_a_live_parent(store):
     for parent in ("finished", "missing"):
         await put_in(store, State.COMPLETE, f"child-of-{parent}", parent_id=parent)
         assert await store.buffered_types(parent) == []
+
+
+async def test_runs_are_created_with_an_end_and_not_without_one(store):
+    lease = await start(store)
+    await store.cancel("run")
+    assert await store.finish(lease, State.FAILED, None, "1", runs=[new("overtaken")]) is Signal.END
+    assert await store.finish(lease, State.CANCELLED, None, "1", runs=[new("alert")]) is Signal.GO
+    assert await store.finish(lease, State.CANCELLED, None, "1", runs=[new("repeated")]) is Signal.LOST
+    assert [await store.read(name) for name in ("overtaken", "repeated")] == [None, None]
+    assert (await store.read("alert")).state is State.QUEUED

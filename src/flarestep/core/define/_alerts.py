@@ -74,7 +74,13 @@ class Alerts:
         return self._on_blocked is not None and self._covers(run)
 
     def of_failure(
-        self, run: Envelope, state: State, error: Failure, occasion: str, now: int, certainty: Certainty
+        self,
+        run: Envelope,
+        state: State,
+        error: Failure,
+        occasion: str,
+        now: int,
+        certainty: Certainty = Certainty.KNOWN,
     ) -> Envelope:
         """`occasion` sets this failure apart from the run's others, and is the same when it is reported again."""
         status = RunStatus(run.name, run.id, state, error=error)

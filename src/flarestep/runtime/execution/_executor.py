@@ -25,6 +25,7 @@ from flarestep.runtime._store import (
     EventRow,
     LeasedRun,
     LongHistory,
+    NewRun,
     Retention,
     Signal,
     StepRow,
@@ -343,7 +344,16 @@ class Executor:
         held, cause = await self._held_events(), error and cause_of_failure(error)
         if held is None:
             return Signal.LOST
-        signal = await persist(self._store.finish, self.life.lease, state, output, failure, kept, held, cause)
+        alerts = () if error is None else self._alerts_of(state, error)
+        signal = await persist(self._store.finish, self.life.lease, state, output, failure, kept, held, cause, alerts)
         if (interceptor := self._deployment.services.interceptor) is not None and signal is Signal.GO:
             interceptor.on_end(self._envelope(), state, self._store.now())
         return signal
+
+    def _alerts_of(self, state: State, error: Failure) -> Sequence[NewRun]:
+        """They are created as the run ends, so no crash can lose or repeat one."""
+        alerts = self._deployment.registry.alerts
+        if alerts is None or not alerts.covers_failure_of(envelope := self._envelope()):
+            return ()
+        alert = alerts.of_failure(envelope, state, error, str(self.life.lease.epoch), self._store.now())
+        return [new_run(alert, fresh_salt())]

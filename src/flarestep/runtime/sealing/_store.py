@@ -153,10 +153,13 @@ class SealedStore(SealedProducer):
         retention: int = DEFAULT_RETENTION.usual,
         held: Sequence[EventRow] = (),
         cause: str | None = None,
+        runs: Sequence[NewRun] = (),
     ) -> Awaitable[Signal]:
         seal = seal_of(lease)
         output, error = output and seal.seal_output(output), error and seal.seal_error(error)
-        return self.inner.finish(lease, state, output, error, retention, seal.seal_held(held), cause)
+        return self.inner.finish(
+            lease, state, output, error, retention, seal.seal_held(held), cause, self._sealed(runs)
+        )
 
     def advance_cursor(self, key: str, expected: int | None, to: int, runs: Sequence[NewRun]) -> Awaitable[int | None]:
         return self.inner.advance_cursor(key, expected, to, self._sealed(runs))

@@ -234,9 +234,11 @@ class RedisStore:
         retention: int = DEFAULT_RETENTION.usual,
         held: Sequence[EventRow] = (),
         cause: str | None = None,
+        runs: Sequence[NewRun] = (),
     ) -> Awaitable[Signal]:
         words = (state, rows.write_text(output), rows.write_text(error), str(retention), child_event_type(lease.id))
-        return self._submit("finish", Signal, lease.id, str(lease.epoch), cause or "", *words, *rows.write_held(held))
+        lists = (*rows.write_runs(runs), *rows.write_held(held))
+        return self._submit("finish", Signal, lease.id, str(lease.epoch), cause or "", *words, *lists)
 
     def cursors(self) -> Awaitable[Mapping[str, int]]:
         return self._submit("cursors", rows.read_cursors)

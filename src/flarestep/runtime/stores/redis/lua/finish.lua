@@ -4,6 +4,7 @@ local retention, event_type_for_parent = tonumber(argument()), argument()
 if not run or run.ending == CANCELLING and state ~= 'cancelled' then
   return reply(signal)
 end
+create_runs()
 if state ~= 'failed' or call('HEXISTS', run.key, 'undone') == 1 then
   put_back(run)
 end
