@@ -106,19 +106,24 @@ class Attempts:
             deferred.resolve(await work())
         except Postponed as later:
             mark = WAITS if later.last_record is None else TURNED_AWAY
-            deferred.reject("Waiting", f"Retrying in {later.delay_millis}{mark}{later.failure.to_message()}")
+            deferred.reject("Waiting", f"Retrying in {later.delay_millis}{mark}{await self._message(later.failure)}")
         except TryAgain as again:
-            deferred.reject("Error", f"Retrying in {again.delay_millis} ms. {again.failure.to_message()}")
+            deferred.reject("Error", f"Retrying in {again.delay_millis} ms. {await self._message(again.failure)}")
         except _Idle as idle:
             deferred.reject("Error", f"Retrying in {idle.delay_millis} ms. {idle.reason}")
         except UndoFailed as failed:
-            deferred.reject("NonRetryableError", f"NonRetryableError: {failed.failure.to_message()}")
+            deferred.reject("NonRetryableError", f"NonRetryableError: {await self._message(failed.failure)}")
         except BaseException as error:
             if not (isinstance(error, Exception) or is_cpu_limit(error)):
                 raise
-            deferred.reject("Error", Failure.capture(error).to_message())  # the next attempt takes it for a crash
+            # The next attempt takes it for a crash.
+            deferred.reject("Error", await self._message(Failure.capture(error)))
         finally:
             self._running.discard(asyncio.current_task())
+
+    async def _message(self, failure: Failure) -> str:
+        seal = self._calls.journal.seal
+        return (failure if seal is None else await seal.seal_failure(failure)).to_message()
 
     def begin(self, step: OpenStep, info: Any, *, is_guarded: bool) -> Any:
         """What the engine calls for each attempt."""
@@ -161,7 +166,8 @@ class Attempts:
             step.postponements = 0
             self._tell_observer(step, again)
             raise
-        step.packed = pack(step.record)
+        seal = self._calls.journal.seal
+        step.packed = pack(step.record) if seal is None else await seal.pack(step.name, step.record)
         return step.packed
 
     def _tell_observer(self, step: OpenStep, again: TryAgain | None) -> None:
