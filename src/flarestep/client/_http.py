@@ -186,6 +186,9 @@ class HttpAdapter:
             await asyncio.sleep(wait_seconds - hold)
         return page
 
+    async def ask_about_keys(self, run: RunAddress | None) -> dict[str, Any]:
+        return await self._call("GET", "/keys", run)
+
     async def send_event(self, run: RunAddress, event_type: str, event: Event) -> None:
         self._expect_ok(await self._call("POST", "/events", run, {"type": event_type, "id": event.id}, body=event.json))
 

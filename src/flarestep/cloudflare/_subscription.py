@@ -83,7 +83,7 @@ class Reading:
             step.attempts = event["attempt"]
             step.state = "waiting" if verb == "errored" else "running"
             if verb == "errored":
-                step.note_failed_attempt(step.error, moment)
+                self.log.note_failed_attempt(step, step.error, moment)
         elif verb != "started":
             step.state, step.ended_at = "complete" if verb == "completed" else "failed", moment
             self._blocking.discard(step.name)

@@ -13,10 +13,12 @@ from flarestep.core.model._status import History, State
 from flarestep.core.ports import Adapter, BlobStore
 from flarestep.core.values._errors import InvalidInputError, NotFoundError, SendError
 from flarestep.core.values._json import loads
+from flarestep.core.values._sealed import SealedError
 from flarestep.histories._snapshots import Snapshot
 
 LIVE = (State.SCHEDULED, State.QUEUED, State.RUNNING, State.WAITING, State.BLOCKED, State.PAUSED)
 _PAGE = 1000
+_ALTERED = SealedError.__name__
 
 
 async def find_runs(
@@ -54,8 +56,10 @@ async def take_snapshot(adapter: Adapter, run: RunAddress, blobs: BlobStore | No
     """Raises `NotFoundError` if there is no such run. Its id may be the one that it was dispatched with."""
     try:
         history = await at_either_id(*run, adapter.history)
-    except InvalidInputError as error:  # such as a newer format
+    except (InvalidInputError, SealedError) as error:  # such as a newer format, or a missing key
         return Snapshot(run, History([]), adapter.now(), problem=str(error))
+    if altered := next((step.error for step in history.steps if step.error and step.error.type == _ALTERED), None):
+        return Snapshot(run, History([]), adapter.now(), problem=altered.message)
     snapshot = Snapshot(history.envelope.address if history.envelope else run, history, adapter.now())
     try:
         return snapshot if blobs is None else snapshot._replace(blobs=await _read_blobs(history, blobs))

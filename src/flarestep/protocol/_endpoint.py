@@ -95,7 +95,7 @@ class Endpoint:
         except NotFoundError as error:
             return _error(404, str(error))
         except SendError as error:
-            return _error(error.status_code if error.status_code in (409, 429, 501, 503) else 502, str(error))
+            return _error(error.status_code if error.status_code in (409, 423, 429, 501, 503) else 502, str(error))
 
     async def _route(self, request: Request, route: str, run_id: str, query: dict[str, str]) -> Response:
         adapter = self._adapter
@@ -120,6 +120,12 @@ class Endpoint:
                 return Response(
                     200, "", "text/event-stream", await open_events(adapter, *_names(run_id, query), cursor)
                 )
+            case "GET", "keys", is_about_a_run:
+                from flarestep.client._key_survey import key_facts, keys_of
+
+                if not is_about_a_run:
+                    return Response(200, dumps((await key_facts(adapter))._asdict()))
+                return Response(200, dumps({"keys": await self._at(run_id, query, lambda run: keys_of(adapter, run))}))
             case "GET", "history", True:
                 limit = int(number(query, "limit", 0)) if "limit" in query else None
                 window = make_window(limit, query.get("cursor"), flag(query, "newest_first"))

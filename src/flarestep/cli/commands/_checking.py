@@ -16,6 +16,7 @@ from urllib.parse import parse_qs, urlsplit
 from flarestep.cli._app import load_object, load_registry
 from flarestep.cli._backend import Backend
 from flarestep.client._async_client import AsyncClient
+from flarestep.client._keys import host_keys, sealed_blobs
 from flarestep.core.define._registry import Registry
 from flarestep.core.model._envelope import RunAddress
 from flarestep.core.ports import BlobStore
@@ -108,7 +109,7 @@ def _check_batch(job: Job, backend: Backend, runs: Sequence[RunAddress]) -> list
 
 
 async def _check_runs(job: Job, backend: Backend, runs: Sequence[RunAddress], deliver: Deliver) -> None:
-    code, blobs = job.load(), _open_blobs(backend, job.blobs)
+    code, blobs = job.load(), sealed_blobs(_open_blobs(backend, job.blobs), host_keys())
 
     async def take(run: RunAddress) -> None:
         try:

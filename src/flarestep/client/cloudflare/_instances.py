@@ -184,7 +184,7 @@ class InstanceAdapter(ABC):
         self, run: RunAddress, facts: dict[str, Any], log: StepLog, params: Any, *, complete: bool
     ) -> Instance:
         if (seal := self._seal_of(run)) is not None:
-            params = await seal.open_all(facts, log.entries, params, self.now())
+            params = await seal.open_all(facts, log, params, self.now())
         return describe_instance(run, facts, log, params, self.now(), complete=complete)
 
     async def create(self, envelopes: Sequence[Envelope]) -> list[bool | WorkflowError]:

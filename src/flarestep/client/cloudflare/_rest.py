@@ -391,7 +391,7 @@ def _log_step(log: StepLog, entry: dict[str, Any]) -> None:
     step.attempts, step.ended_at = len(attempts), read_time(entry.get("end"))
     step.error = read_error(attempts[-1].get("error")) if attempts else None
     for attempt in attempts:
-        step.note_failed_attempt(read_error(attempt.get("error")), read_time(attempt.get("end")))
+        log.note_failed_attempt(step, read_error(attempt.get("error")), read_time(attempt.get("end")))
     if entry.get("success") is None:
         step.state = "waiting" if step.error else "running"
         return

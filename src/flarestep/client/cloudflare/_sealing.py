@@ -5,17 +5,17 @@ key. Records, errors and the output are bound to the instance.
 """
 
 import dataclasses
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
 from flarestep.client.cloudflare._marks import split_receipt
+from flarestep.client.cloudflare._step_log import StepLog
 from flarestep.core.model._answers import is_nudge
 from flarestep.core.model._envelope import Envelope
 from flarestep.core.model._failure import Failure
 from flarestep.core.model._packing import SHORTEST_PACKED, pack, pack_sealed, unpack
 from flarestep.core.model._params import read_params
-from flarestep.core.model._status import StepInfo
 from flarestep.core.model._wire import read_error
 from flarestep.core.ports import Event
 from flarestep.core.sealing._failures import place_of, with_text
@@ -116,7 +116,7 @@ class InstanceSeal:
             return protect_output(output)
         return dumps(wrap_exact(await self._instance.seal_async(output, "output")))
 
-    async def open_all(self, facts: dict[str, Any], steps: Iterable[StepInfo], params: Any, now: int) -> Any:
+    async def open_all(self, facts: dict[str, Any], log: StepLog, params: Any, now: int) -> Any:
         """Open in place what a client has read of an instance. Returns its params."""
         with suppress(InvalidInputError):
             if (stored := read_params(params, self._instance_id, now)) != (
@@ -128,7 +128,9 @@ class InstanceSeal:
         for holder in (facts, facts.get("rollback") or {}):
             if (failure := read_error(holder.get("error"))) is not None:
                 holder["error"] = {"failure": (await self.open_failure(failure)).to_dict()}
-        for step in steps:
+        for step, error, at in log.sealed_attempts:
+            step.note_failed_attempt(await self.open_failure(error), at)
+        for step in log.entries:
             step.error = step.error and await self.open_failure(step.error)
             if step.record is not None:
                 record, step.output_json = await self.unpack(step.name, step.record), None

@@ -2,10 +2,12 @@
 
 import dataclasses
 from collections.abc import Iterable
+from datetime import datetime
 from typing import Any, Literal
 
 from flarestep.client.cloudflare import _closing as closing
 from flarestep.client.cloudflare._marks import ALL_UNDONE, CLAIM_MARK, origin_of, steps_used_at, without_occurrence
+from flarestep.core.model._failure import Failure
 from flarestep.core.model._status import UNDID_THE_REST, StepInfo, StepKind
 from flarestep.core.model._wire import read_error
 from flarestep.core.values._durations import from_epoch_millis
@@ -16,6 +18,7 @@ class StepLog:
     def __init__(self) -> None:
         self._steps: dict[tuple[StepKind, str], StepInfo] = {}
         self._first_claim: StepInfo | None = None
+        self.sealed_attempts: list[tuple[StepInfo, Failure, datetime | None]] = []
         self.is_undoing = self.began_in_version_1 = False
 
     def entry(self, kind: StepKind, logged_name: str, config: Any = None) -> StepInfo | None:
@@ -48,6 +51,12 @@ class StepLog:
             case [_, _, str(salt)]:
                 return salt
         return ""
+
+    def note_failed_attempt(self, step: StepInfo, error: Failure | None, at: datetime | None) -> None:
+        if error is not None and error.sealed:
+            self.sealed_attempts.append((step, error, at))
+        else:
+            step.note_failed_attempt(error, at)
 
     @property
     def entries(self) -> Iterable[StepInfo]:

@@ -49,7 +49,7 @@ class EarlierError:
 
     @classmethod
     def of(cls, failure: Failure, attempt: int, at: datetime | None) -> EarlierError:
-        return cls(attempt, at, failure.type, "" if failure.sealed else failure.message[:_LONGEST_EARLIER_MESSAGE])
+        return cls(attempt, at, failure.type, failure.message[:_LONGEST_EARLIER_MESSAGE])
 
 
 class Fingerprint(NamedTuple):

@@ -19,15 +19,15 @@ def readable_status(status: RunStatus) -> RunStatus:
 
 def readable_history(run: RunAddress, history: History) -> History:
     """Raises `SealedError` for a missing key. What has been altered is left out, so that the rest can be looked at."""
+    if history.envelope is not None and is_sealed(history.envelope.payload_json):
+        _unless_key_is_missing(unreadable(f"The payload of {run}", history.envelope.payload_json))
+        history = dataclasses.replace(history, envelope=None, complete=False)
     for step in history.steps:
         texts = (step.record, step.output_json, step.error.sealed if step.error else None)
         if sealed := next(filter(is_sealed, texts), None):
             error = _unless_key_is_missing(unreadable(f'What is stored for step "{step.name}" of {run}', sealed))
             step.record, step.output_json, step.error = None, None, Failure(type(error).__name__, str(error), step.name)
             history = dataclasses.replace(history, complete=False)
-    if history.envelope is not None and is_sealed(history.envelope.payload_json):
-        _unless_key_is_missing(unreadable(f"The payload of {run}", history.envelope.payload_json))
-        return dataclasses.replace(history, envelope=None, complete=False)
     return history
 
 
