@@ -37,7 +37,12 @@ class Configured:
         binding, coordinator = getattr(self.env, self.binding, None), getattr(self.env, self.coordinator_binding, None)
         registry = getattr(self, "registry", None)
         return BindingAdapter(
-            binding, binding_for=self._find_binding, coordinator=coordinator, registry=registry, index=self.indexes_runs
+            binding,
+            binding_for=self._find_binding,
+            coordinator=coordinator,
+            registry=registry,
+            env=self.env,
+            index=self.indexes_runs,
         )
 
     def _find_binding(self, workflow: str) -> Any:
