@@ -5,6 +5,7 @@ import os
 import sqlite3
 import subprocess
 import sys
+from collections import Counter
 from contextlib import closing, contextmanager
 
 import pytest
@@ -83,6 +84,26 @@ async def test_released_runs_go_on_and_are_pruned_by_the_worker_that_finds_them(
         await hasty.tick()
         with pytest.raises(NotFoundError):
             await hasty.client.get(order, "fail").status()
+
+
+@BOTH_STORES
+async def test_released_runs_are_found_and_counted_before_and_after_the_migration(released, store_url, kind, tmp_path):
+    url = fill(released, store_url(kind))
+    async with Runtime([order], url, env=tmp_path) as runtime:
+        client = runtime.client
+        states = Counter([status.state async for status in client.runs()])
+        for _ in range(2):
+            overview = await client.overview()
+            assert overview.counts.by_state == (await client.counts()).by_state == states
+            assert [(group.state, group.cause, group.runs) for group in overview.causes] == [("failed", "unknown", 1)]
+            assert [status.id async for status in client.runs(cause="unknown")] == ["fail"]
+            assert (await client.counts(tags={"a": "1"})).total == 0
+            await client.get(order, "wait").resume()
+            await runtime.process_ready()
+        await client.dispatch(order, "fail", id="anew")
+        await runtime.process_ready()
+        assert [status.id async for status in client.runs(state="failed")] == ["anew", "fail"]
+        assert (await client.counts(state="failed", troubled_after="2000-01-01T00:00Z")).total == 2
 
 
 @BOTH_STORES
