@@ -13,7 +13,7 @@ from flarestep.cloudflare._platform import platform
 from flarestep.cloudflare.coordinator import _shard_rows
 from flarestep.cloudflare.coordinator._shard_rows import Row, Rows
 from flarestep.cloudflare.coordinator._storage import Storage
-from flarestep.cloudflare.index._entries import LISTED_COLUMNS, Report, Standing, read_listed
+from flarestep.cloudflare.index._entries import LISTED_COLUMNS, SHARDS, Report, Standing, read_listed
 from flarestep.core.model._envelope import RunAddress
 from flarestep.core.model._status import RunFilter, RunStatus, State
 from flarestep.core.model.finding._labels import KEY_TAG, ids_named_by
@@ -57,7 +57,7 @@ class Shard:
             await self._mend(rows.expect_change(row, rows.now))
         elif verb == "list":
             reply = _list(rows, _read_filter(arguments[0]), *arguments[1:])
-            rows.doubt([found[1] for found in reply])
+            rows.doubt([found[1] for found in reply[: 1 + 2 * arguments[1] // SHARDS]])  # those that the page will have
         elif verb == "count":
             reply = _count(rows, _read_filter(*arguments))
         elif verb == "survey":
@@ -141,7 +141,7 @@ def _read(rows: Rows, where: RunFilter, column: str, values: list[Any]) -> list[
     query = (
         f"SELECT {time}, seq, {LISTED_COLUMNS} FROM flarestep_runs WHERE {column} IN (SELECT value FROM json_each(?))"
     )
-    return list(map(list, rows.all(query, (dumps(values),))))
+    return sorted(map(list, rows.all(query, (dumps(values),))), key=lambda row: row[:2], reverse=True)
 
 
 def _count(rows: Rows, where: RunFilter) -> list[CountRow]:

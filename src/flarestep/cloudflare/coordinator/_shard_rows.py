@@ -15,6 +15,8 @@ FIRST_LOOK = MINUTE
 """How long after it was last heard of a live run is looked at. Each later pause is as long as the silence so far."""
 SOON = 2 * SECOND
 """The same, for a run that is known to be changing."""
+TRUSTED = 30 * SECOND
+"""For how long a live run is listed without being looked at again."""
 _LONGEST_PAUSES = {State.WAITING: 7 * DAY, State.SCHEDULED: 7 * DAY}
 _SHORTEST_RETENTION = 3 * DAY  # the Free plan's
 
@@ -39,7 +41,7 @@ CREATE TABLE flarestep_runs (
 );
 CREATE INDEX flarestep_runs_by_state ON flarestep_runs (namespace, workflow, state, created_at);
 CREATE INDEX flarestep_runs_by_look ON flarestep_runs (look_at);
-{index_tables(ends="state", reopens="state")}"""
+{index_tables(ends="state, cause", reopens="state, cause")}"""
 
 
 class Row(NamedTuple):
@@ -130,7 +132,7 @@ class Rows:
         if state != row.state:
             changes |= {"state": state.value, "updated_at": self.now}
         if cause is not None and (cause != row.cause or (state != row.state and state is State.FAILED)):
-            changes |= {"cause": cause, "troubled_at": self.now}
+            changes |= {"cause": cause, "troubled_at": self.now, "updated_at": self.now}
         elif cause is None and row.cause is not None and (state is not State.RUNNING or row.state == State.FAILED):
             changes |= {"cause": None, "troubled_at": None}  # while it runs, the same trouble may yet come back
         self._update(row, changes)
@@ -158,7 +160,7 @@ class Rows:
         self.all(
             "UPDATE flarestep_runs SET look_at = ?1 WHERE seq IN (SELECT value FROM json_each(?2))"
             " AND looked_at < ?3 AND look_at > ?1 AND state NOT IN ('complete', 'failed', 'cancelled')",
-            (self.now, str(list(seqs)), self.now - FIRST_LOOK),
+            (self.now, str(list(seqs)), self.now - TRUSTED),
         )
 
     def _update(self, row: Row, changes: dict[str, Any]) -> None:

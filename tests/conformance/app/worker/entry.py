@@ -6,7 +6,7 @@ from cases.alerts import ALERTS
 from workers import Response
 
 from flarestep import Registry, cloudflare
-from flarestep.cloudflare.coordinator import _keeper
+from flarestep.cloudflare.coordinator import _keeper, _shard_rows
 from flarestep.core.sharing import _permits
 
 
@@ -29,6 +29,7 @@ class SecondWorkflows(Routed, cloudflare.WorkflowEntrypoint):
 
 # These are too long for a test to wait.
 _keeper._ERASE_AFTER = 100
+_shard_rows.TRUSTED = 2000
 _permits._LOOK_AT_HOLDERS = 500
 
 

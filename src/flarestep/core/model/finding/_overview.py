@@ -18,7 +18,7 @@ ENDINGS_MILLIS = DAY
 """How far back they are known."""
 MAX_CAUSES = 50
 """How many of the commonest causes an overview has."""
-MAX_COUNTED_DUE = 10_000
+MAX_COUNTED_DUE = 2000
 
 
 def slot_of(millis: int) -> int:
@@ -127,7 +127,7 @@ class WorkflowOverview:
     retrying: int = 0
     """How many of the waiting runs wait to try something again."""
     due: int = 0
-    """How many runs wait for a worker. Past 10,000 it is a lower bound. Only a self-hosted store can tell."""
+    """How many runs wait for a worker. Past 2,000 it is a lower bound. Only a self-hosted store can tell."""
     due_since: datetime | None = None
     """When the longest of those waits began, which gives the age of the queue."""
     unserved: bool = False

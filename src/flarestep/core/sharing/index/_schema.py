@@ -3,19 +3,22 @@
 from flarestep.core.model._status import State
 from flarestep.core.model.finding._overview import SLOT_MILLIS
 
+_CHANGED = "(NEW.state != OLD.state OR NEW.cause IS NOT OLD.cause)"
+
 
 def _count(row: str, slot: str, runs: int) -> str:
     """The rest of a trigger. With IN or SELECT, SQLite would make a temporary table each time, at thrice the cost."""
     is_finished = " OR ".join(f"{row}.state = '{state}'" for state in State if state.finished)
     return (
         f"({is_finished}) BEGIN"
-        f" INSERT INTO flarestep_endings VALUES ({row}.namespace, {row}.workflow, {row}.state, {slot}, {runs})"
-        f" ON CONFLICT (namespace, workflow, state, slot) DO UPDATE SET runs = runs + {runs}; END"
+        f" INSERT INTO flarestep_endings VALUES ({row}.namespace, {row}.workflow, {row}.state,"
+        f" coalesce({row}.cause, ''), {slot}, {runs})"
+        f" ON CONFLICT (namespace, workflow, state, cause, slot) DO UPDATE SET runs = runs + {runs}; END"
     )
 
 
 def index_tables(*, ends: str, reopens: str) -> str:
-    """Takes a column that is set by whatever ends a run, and one that is set by whatever reopens one."""
+    """Takes the columns that are set by whatever ends a run, and by whatever reopens one before it clears the cause."""
     return f"""
 CREATE INDEX flarestep_runs_by_trouble ON flarestep_runs (namespace, workflow, state, troubled_at)
     WHERE cause IS NOT NULL;
@@ -36,14 +39,15 @@ CREATE TABLE flarestep_endings (
     namespace TEXT,
     workflow TEXT,
     state TEXT,
+    cause TEXT,  -- empty unless they failed
     slot INTEGER,
     runs INTEGER,
-    PRIMARY KEY (namespace, workflow, state, slot)
+    PRIMARY KEY (namespace, workflow, state, cause, slot)
 ) WITHOUT ROWID;
 
 CREATE TRIGGER flarestep_count_ending AFTER UPDATE OF {ends} ON flarestep_runs
-    WHEN NEW.state != OLD.state AND {_count("NEW", f"NEW.updated_at - NEW.updated_at % {SLOT_MILLIS}", 1)};
+    WHEN {_CHANGED} AND {_count("NEW", f"NEW.updated_at - NEW.updated_at % {SLOT_MILLIS}", 1)};
 CREATE TRIGGER flarestep_count_reopening AFTER UPDATE OF {reopens} ON flarestep_runs
-    WHEN NEW.state != OLD.state AND {_count("OLD", "0", -1)};
+    WHEN {_CHANGED} AND {_count("OLD", "0", -1)};
 CREATE TRIGGER flarestep_count_deletion AFTER DELETE ON flarestep_runs WHEN {_count("OLD", "0", -1)};
 """

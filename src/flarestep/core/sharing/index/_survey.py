@@ -18,17 +18,23 @@ _IN_TROUBLE = f"{_RANGE} AND cause IS NOT NULL"
 _OF_CAUSE = "FROM flarestep_runs WHERE namespace = ?1 AND workflow = ?2 AND state = ?3 AND cause"
 # It steps from cause to cause and counts each range, which is several times quicker than GROUP BY. The OFFSET
 # keeps SQLite from counting once for each use of `runs`.
-_COMMONEST = f"""
-WITH RECURSIVE causes (name) AS (
+_COUNT_LIVE = f"""causes (name) AS (
     SELECT min(cause) {_OF_CAUSE} IS NOT NULL
     UNION ALL SELECT (SELECT min(cause) {_OF_CAUSE} > name) FROM causes WHERE name IS NOT NULL
 ), counted AS (
     SELECT name, (SELECT count(*) {_OF_CAUSE} = name) AS runs FROM causes WHERE name IS NOT NULL
     LIMIT {2**31} OFFSET 0
-)
+)"""
+_COUNT_FAILED = """counted AS (
+    SELECT cause AS name, sum(runs) AS runs FROM flarestep_endings WHERE namespace = ?1 AND workflow = ?2 AND state = ?3
+    GROUP BY cause HAVING sum(runs) > 0
+)"""
+_COMMONEST = {
+    state: f"""WITH RECURSIVE {_COUNT_FAILED if state.finished else _COUNT_LIVE}
 SELECT name, runs, (SELECT min(troubled_at) {_OF_CAUSE} = name), (SELECT max(troubled_at) {_OF_CAUSE} = name), total
-FROM (SELECT *, sum(runs) OVER () AS total FROM counted ORDER BY runs DESC, name LIMIT {MAX_CAUSES}) AS commonest
-"""
+FROM (SELECT *, sum(runs) OVER () AS total FROM counted ORDER BY runs DESC, name LIMIT {MAX_CAUSES}) AS commonest"""
+    for state in TROUBLED
+}
 
 
 def survey(db: Tables, workflow: str | None) -> Survey:
@@ -39,7 +45,7 @@ def survey(db: Tables, workflow: str | None) -> Survey:
             place = (db.namespace, name, state.value)
             if (since := db.all(f"SELECT min(created_at) {_RANGE}", place)[0][0]) is None:
                 continue
-            groups = db.all(_COMMONEST, place) if state in TROUBLED else []
+            groups = db.all(_COMMONEST[state], place) if state in TROUBLED else []
             causes += [CauseRow(name, state, *group[:-1]) for group in groups]
             if groups and state is not State.WAITING:  # each of them has a cause, so they are counted already
                 since = db.all(f"SELECT min(troubled_at) {_IN_TROUBLE}", place)[0][0]

@@ -36,8 +36,8 @@ def gather_old_endings(db: Tables) -> None:
     old = "FROM flarestep_endings WHERE namespace = ? AND slot > 0 AND slot < ?"
     values = (db.namespace, first_slot(db.now))
     db.all(
-        f"INSERT INTO flarestep_endings SELECT namespace, workflow, state, 0, sum(runs) {old} GROUP BY workflow, state"
-        " ON CONFLICT (namespace, workflow, state, slot) DO UPDATE SET runs = runs + excluded.runs",
+        f"INSERT INTO flarestep_endings SELECT namespace, workflow, state, cause, 0, sum(runs) {old} GROUP BY 2, 3, 4"
+        " ON CONFLICT (namespace, workflow, state, cause, slot) DO UPDATE SET runs = runs + excluded.runs",
         values,
     )
     db.all(f"DELETE {old}", values)

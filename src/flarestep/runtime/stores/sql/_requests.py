@@ -170,9 +170,9 @@ def retry(db: Transaction, run_id: str, note: StepRow) -> Verdict:
 
 
 def _reopen(db: Transaction, run: Run) -> None:
+    queue(db, run)  # first, since a failed run is counted under its cause
     db.execute(
         "UPDATE flarestep_runs SET recoveries = 0, ending = NULL, error = NULL, output = NULL, cause = NULL,"
         " troubled_at = NULL WHERE seq = ?",
         (run.seq,),
     )
-    queue(db, run)

@@ -25,8 +25,9 @@ _BUSY = (
 
 def _count(row: str, slot: str, runs: int) -> str:
     return (
-        f"INSERT INTO flarestep_endings AS counted VALUES ({row}.namespace, {row}.workflow, {row}.state, {slot},"
-        f" pg_backend_pid(), {runs}) ON CONFLICT ON CONSTRAINT endings_pkey DO UPDATE SET runs = counted.runs + {runs}"
+        f"INSERT INTO flarestep_endings AS counted VALUES ({row}.namespace, {row}.workflow, {row}.state,"
+        f" coalesce({row}.cause, ''), {slot}, pg_backend_pid(), {runs})"
+        f" ON CONFLICT ON CONSTRAINT endings_pkey DO UPDATE SET runs = counted.runs + {runs}"
     )
 
 
@@ -86,8 +87,8 @@ CREATE TABLE tags (
 
 -- Each server process counts in rows of its own, so that no two transactions ever wait for one counter.
 CREATE TABLE endings (
-    namespace TEXT, workflow TEXT, state TEXT, slot bigint, process integer, runs bigint NOT NULL,
-    PRIMARY KEY (namespace, workflow, state, slot, process)
+    namespace TEXT, workflow TEXT, state TEXT, cause TEXT, slot bigint, process integer, runs bigint NOT NULL,
+    PRIMARY KEY (namespace, workflow, state, cause, slot, process)
 );
 CREATE FUNCTION count_ending() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
     IF NEW.state = OLD.state THEN RETURN NULL; END IF;

@@ -14,9 +14,10 @@ WITH taken AS (
     DELETE FROM flarestep_endings WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM flarestep_endings WHERE namespace = ?1 AND (process != 0 OR (slot > 0 AND slot < ?2))
         FOR UPDATE SKIP LOCKED
-    )) RETURNING workflow, state, CASE WHEN slot < ?2 THEN 0 ELSE slot END AS slot, runs
+    )) RETURNING workflow, state, cause, CASE WHEN slot < ?2 THEN 0 ELSE slot END AS slot, runs
 )
-INSERT INTO flarestep_endings AS gathered SELECT ?1, workflow, state, slot, 0, sum(runs) FROM taken GROUP BY 2, 3, 4
+INSERT INTO flarestep_endings AS gathered
+SELECT ?1, workflow, state, cause, slot, 0, sum(runs) FROM taken GROUP BY 2, 3, 4, 5
 ON CONFLICT ON CONSTRAINT endings_pkey DO UPDATE SET runs = gathered.runs + excluded.runs
 """
 

@@ -5,8 +5,9 @@ from flarestep.core.model.finding._overview import SLOT_MILLIS
 
 _IS_TROUBLED = "state IN ('failed', 'blocked')"
 _ENDINGS = (
-    f"SELECT namespace, workflow, state, updated_at - updated_at % {SLOT_MILLIS} AS slot, count(*) AS runs"
-    " FROM main.flarestep_runs WHERE state IN ('complete', 'failed', 'cancelled') GROUP BY 1, 2, 3, 4"
+    f"SELECT namespace, workflow, state, CASE state WHEN 'failed' THEN '{UNKNOWN_CAUSE}' ELSE '' END AS cause,"
+    f" updated_at - updated_at % {SLOT_MILLIS} AS slot, count(*) AS runs"
+    " FROM main.flarestep_runs WHERE state IN ('complete', 'failed', 'cancelled') GROUP BY 1, 2, 3, 5"
 )
 
 # Only failed and blocked runs are rewritten. The indexes that format 2 adds each read the runs once.
