@@ -8,7 +8,9 @@ from flarestep.runtime._store import (
     CANCELLING,
     DEFAULT_RETENTION,
     LONGEST_REPRIEVE,
+    LeasedRun,
     NewRun,
+    Outlook,
     Progress,
     RunRow,
     Signal,
@@ -164,6 +166,13 @@ class Model:
         run = self.runs.get(run_id)
         return run and (run.new.envelope, sorted(run.life.steps.values(), key=lambda row: (row.position, row.key)))
 
+    def outlook(self, run_id):
+        if (run := self.runs.get(run_id)) is None or run.state.finished:
+            return Outlook()
+        events, ending = sorted(run.life.events, key=lambda event: event[0]), run.life.ending
+        unread = tuple((event_type, event_id or "") for event_type, _, _, event_id in events)
+        return Outlook(run.life.pausing, ending == CANCELLING, ending not in (None, CANCELLING), unread)
+
     def buffered_types(self, run_id):
         return sorted({event[0] for event in self.runs[run_id].life.events}) if run_id in self.runs else []
 
@@ -261,7 +270,7 @@ class Model:
         life.recoveries += run.lease is not None
         self._become(run, State.RUNNING, self.now() + lease_millis)
         run.lease, life.seen_ending = lease, life.ending
-        return (lease, *self.history(run.new.id), life.recoveries, life.ending, life.pausing)
+        return LeasedRun(lease, *self.history(run.new.id), life.recoveries, life.ending, life.pausing)
 
     def attend(self, worker, workflows, millis, retention):
         for workflow in workflows:

@@ -230,7 +230,7 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def every_run_reads_the_same(self):
-        reads = [(name, run_id) for name in ("read", "history", "buffered_types") for run_id in IDS]
+        reads = [(name, run_id) for name in ("read", "history", "outlook", "buffered_types") for run_id in IDS]
 
         async def read_all():
             return await asyncio.gather(*[getattr(self.store, name)(run_id) for name, run_id in reads])

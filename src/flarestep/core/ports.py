@@ -13,6 +13,7 @@ from flarestep.core.model._envelope import Envelope, RunAddress
 from flarestep.core.model._failure import Failure
 from flarestep.core.model._skipped import SkippedEvent
 from flarestep.core.model._status import History, RunFilter, RunPage, RunStatus, StepWindow
+from flarestep.core.values._codec import PLAIN, Codec
 from flarestep.core.values._errors import WorkflowError
 from flarestep.core.values._json import check_wrapped_size
 from flarestep.core.values._names import check_text
@@ -162,8 +163,13 @@ class Engine(Protocol):
 
     def sleep_until(self, name: str, epoch_millis: int) -> Future[None]: ...
 
-    def wait_for_event(self, name: str, event_type: str, timeout_millis: int) -> Future[Delivery | None]:
-        """Takes the oldest event of the type; None on timeout. The first timeout given for a name holds."""
+    def wait_for_event(
+        self, name: str, event_type: str, timeout_millis: int, codec: Codec = PLAIN
+    ) -> Future[Delivery | None]:
+        """Takes the oldest event of the type; None on timeout. The first timeout given for a name holds.
+
+        `codec` is what will read the event. An engine with room for it keeps its shape, for whoever sends one.
+        """
 
     def now(self) -> int: ...
 

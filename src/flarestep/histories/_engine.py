@@ -12,6 +12,7 @@ from flarestep.core.model._records import had_undo
 from flarestep.core.model._status import StepInfo
 from flarestep.core.ports import Delivery, Entry, Event, StepCall, TryAgain
 from flarestep.core.replay.tasks._tasks import Tasks
+from flarestep.core.values._codec import PLAIN, Codec
 from flarestep.core.values._durations import to_epoch_millis
 from flarestep.histories._snapshots import Snapshot
 from flarestep.histories._unknown import NotKnown
@@ -119,7 +120,9 @@ class HistoryEngine:
         self._time = max(self._time, due)
         woken.set_result(None)
 
-    def wait_for_event(self, name: str, event_type: str, timeout_millis: int) -> asyncio.Future[Delivery | None]:
+    def wait_for_event(
+        self, name: str, event_type: str, timeout_millis: int, codec: Codec = PLAIN
+    ) -> asyncio.Future[Delivery | None]:
         delivery: asyncio.Future[Delivery | None] = self._loop.create_future()
         step = self._steps.get(("wait", name))
         if step is None or not is_done(step):

@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime
+from itertools import starmap
 from typing import TYPE_CHECKING, cast
 
 from flarestep.client._joining import NO_SHARED_DATABASE
@@ -23,6 +24,7 @@ from flarestep.core.model._skipped import SkippedEvent
 from flarestep.core.model._status import (
     TROUBLED,
     History,
+    Pending,
     RunFilter,
     RunPage,
     RunStatus,
@@ -44,11 +46,19 @@ from flarestep.core.values._json import loads
 from flarestep.core.values._sealed import SealedError, is_sealed
 from flarestep.runtime._coordinator import StoreCoordinator
 from flarestep.runtime._database import Producer, database_of
-from flarestep.runtime._formats import fresh_salt, new_run, read_delivery, read_envelope, retry_note, write_event
+from flarestep.runtime._formats import (
+    fresh_salt,
+    new_run,
+    read_awaited,
+    read_delivery,
+    read_envelope,
+    retry_note,
+    write_event,
+)
 from flarestep.runtime._key_use import KeyUse
 from flarestep.runtime._libraries import reach
 from flarestep.runtime._open import OpenStore, open_store
-from flarestep.runtime._store import Progress, RunRow, StepRow, Store, StoreUnavailableError, Verdict
+from flarestep.runtime._store import Outlook, Progress, RunRow, StepRow, Store, StoreUnavailableError, Verdict
 from flarestep.runtime._topics import Topics
 
 if TYPE_CHECKING:
@@ -139,10 +149,14 @@ class StoreAdapter:
                 await heard_or(deadline)
 
     async def history(self, run: RunAddress) -> History:
+        ahead = await self._store.outlook(
+            run.instance_id
+        )  # first, so that an event taken meanwhile shows in one of them
         if (found := await self._store.history(run.instance_id)) is None:
             raise no_such_run(run)
         steps = [_step_info(row) for row in found[1]]
-        return readable_history(run, History(steps, read_envelope(run.instance_id, found[0])))
+        envelope, buffered = read_envelope(run.instance_id, found[0]), tuple(starmap(UnreadEvent, ahead.unread))
+        return readable_history(run, History(steps, envelope, pending=_pending(ahead), buffered=buffered))
 
     async def history_page(self, run: RunAddress, window: StepWindow) -> History:
         if (page := await self._store.history_page(run.instance_id, window)) is None:
@@ -267,6 +281,10 @@ def _status(row: RunRow, *, unserved: bool = False) -> RunStatus:
     )
 
 
+def _pending(ahead: Outlook) -> Pending | None:
+    return "cancel" if ahead.is_cancelling else "undo" if ahead.is_failing else "pause" if ahead.pausing else None
+
+
 def _step_info(row: StepRow) -> StepInfo:
     key, _, _, attempts, began, ended, _, claimed, undoable, data = row
     if ended and data and key[:5] == "step:" and (value := value_in(data)):  # which a long history is nearly all of
@@ -279,6 +297,8 @@ def _step_info(row: StepRow) -> StepInfo:
         step.state = "complete"
     if is_sealed(row.data):
         step.record = row.data
+    elif kind == "wait" and row.progress is not Progress.DONE:
+        step.event_type, step.expects = read_awaited(row)
     elif kind == "wait":
         if delivery := read_delivery(row):
             step.output_json, step.event_id = delivery.event.json, delivery.event.id

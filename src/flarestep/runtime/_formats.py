@@ -15,6 +15,7 @@ from flarestep.core.model._records import kind_of, read_record, write_record
 from flarestep.core.model.finding._causes import RERUN_CAUSE, cause_of_failure, is_rerun_sleep
 from flarestep.core.model.finding._labels import write_labels
 from flarestep.core.ports import Delivery, Entry, Event, HeldEvent
+from flarestep.core.values._codec import Codec
 from flarestep.core.values._errors import InvalidInputError
 from flarestep.core.values._json import dumps, loads
 from flarestep.runtime._store import EventRow, NewRun, Progress, StepRow
@@ -90,8 +91,19 @@ def held_rows(held: Sequence[HeldEvent]) -> list[EventRow]:
     return [EventRow(kind, event.id, write_event(event, sent_at)) for kind, (event, sent_at, _) in held]
 
 
+def write_awaited(event_type: str, codec: Codec) -> str | None:
+    """The data of a wait's row while it is open. Only a person needs it, and so it has none of a reserved type."""
+    return None if event_type.startswith("@") else f"{event_type}\n{codec.shape}"
+
+
+def read_awaited(wait: StepRow) -> tuple[str | None, str | None]:
+    """The type of the event, and its shape."""
+    event_type, _, shape = (wait.data or "").partition("\n")
+    return event_type or None, shape or None
+
+
 def read_delivery(wait: StepRow) -> Delivery | None:
-    if wait.data is None:
+    if wait.data is None or wait.progress is not Progress.DONE:
         return None
     head, _, payload = wait.data.partition("\n")
     event_id, sent_at = loads(head) if head else ("", wait.ended_at or 0)  # the store's own events are empty

@@ -176,6 +176,16 @@ class StepPage(NamedTuple):
     has_more: bool
 
 
+class Outlook(NamedTuple):
+    """What lies ahead of an unfinished run."""
+
+    pausing: bool = False
+    is_cancelling: bool = False
+    is_failing: bool = False
+    unread: tuple[tuple[str, str], ...] = ()
+    """As in `RunRow`, but with the reserved events too. Those of the store's own have an empty id."""
+
+
 class EventRow(NamedTuple):
     """An event that a wait consumed, to be put back in front of those of its type. It is not if its id is unknown."""
 
@@ -279,6 +289,9 @@ class Store(Protocol):
         that of `ENDINGS_MILLIS` ago on, whatever has become of the run.
         """
 
+    def outlook(self, run_id: str) -> Awaitable[Outlook]:
+        """An empty one for a run that has ended or is missing."""
+
     def post_event(self, run_id: str, event_type: str, event_id: str, data: str) -> Awaitable[Verdict]:
         """Buffer an event, and wake the run if it is parked for that type.
 
@@ -380,7 +393,8 @@ class Store(Protocol):
         """Advance a wait and return its row. One already stored as done is returned as it is.
 
         Otherwise it is done with the data of the oldest event of the type that arrived by `wake_at`, which is consumed;
-        or done with no data if `wake_at` has come; or stored as waiting. Being done resets `recoveries`.
+        or done with no data if `wake_at` has come; or stored as waiting, with the data that it came with.
+        Being done resets `recoveries`.
         """
 
     def skip_event(self, lease: Lease, event_type: str, event_id: str, line: str) -> Awaitable[Signal]:

@@ -3,6 +3,7 @@ from collections.abc import Callable
 from typing import Any
 
 from flarestep.core.ports import Delivery, Engine, StepCall
+from flarestep.core.values._codec import PLAIN, Codec
 from flarestep.core.values._errors import check_count
 
 
@@ -29,10 +30,12 @@ class LimitedEngine:
         fits = self._take(call.name, 2 if call.claimed else 1)
         return self._engine.do(call) if fits else get_running_loop().create_future()
 
-    def wait_for_event(self, name: str, event_type: str, timeout_millis: int) -> Future[Delivery | None]:
+    def wait_for_event(
+        self, name: str, event_type: str, timeout_millis: int, codec: Codec = PLAIN
+    ) -> Future[Delivery | None]:
         if not self._take(name, 1):
             return get_running_loop().create_future()
-        return self._engine.wait_for_event(name, event_type, timeout_millis)
+        return self._engine.wait_for_event(name, event_type, timeout_millis, codec)
 
     def _take(self, name: str, steps: int) -> bool:
         self._taken += steps

@@ -4,6 +4,7 @@ import pytest
 
 from flarestep.core.model._status import State
 from flarestep.runtime._store import (
+    Outlook,
     Progress,
     Signal,
     Verdict,
@@ -129,3 +130,27 @@ async def test_a_skipped_event_is_listed_and_its_id_can_be_posted_again(store):
     await store.finish(lease, State.COMPLETE, "null", None)
     assert await store.skip_event(lease, "approval", "1", '"late"') is Signal.LOST
     assert (await store.read("run")).skipped == tuple(f'"é {line}"' for line in [2, 3, 4, *range(6, 22), 5])
+
+
+@pytest.mark.parametrize("has_event", [True, False])
+async def test_a_wait_keeps_its_own_data_only_while_it_is_open(store, clock, has_event):
+    lease, described = await start(store), wait()._replace(data="approval\n{a, b}")
+    assert await store.take_event(lease, described, "approval") == (Signal.GO, described)
+    assert (await store.history("run"))[1] == [described]
+    if has_event:
+        await store.post_event("run", "approval", "1", "yes")
+    clock.now = described.wake_at
+    assert (await store.take_event(lease, described, "approval"))[1].data == ("yes" if has_event else None)
+
+
+async def test_the_outlook_has_the_requests_and_the_events_that_a_run_has_yet_to_meet(store):
+    lease = await start(store)
+    await store.post_event("run", "approval", "1", "yes")
+    await store.post_event("run", "@answer", "2", "no")
+    unread = (("@answer", "2"), ("approval", "1"))
+    await store.pause("run")
+    assert await store.outlook("run") == Outlook(pausing=True, unread=unread)
+    await store.cancel("run")
+    assert await store.outlook("run") == Outlook(is_cancelling=True, unread=unread)
+    await store.finish(lease, State.CANCELLED, None, None)
+    assert await store.outlook("run") == await store.outlook("missing") == Outlook()

@@ -21,6 +21,7 @@ from flarestep.core.model._failure import Failure
 from flarestep.core.model._holds import hold_at
 from flarestep.core.model._keys import Role, StepKey
 from flarestep.core.ports import Delivery, Entry, Event, HeldEvent, StepCall, StepFuture, make_event
+from flarestep.core.values._codec import PLAIN, Codec
 from flarestep.core.values._durations import LONGEST, SECOND
 from flarestep.core.values._json import is_wrapped, loads
 from flarestep.core.values._names import digest, to_cloudflare_name
@@ -200,7 +201,9 @@ class CloudflareEngine:
             self._calls.call(call_id, begin, wake, is_past)
         return woken
 
-    def wait_for_event(self, name: str, event_type: str, timeout_millis: int) -> asyncio.Future[Delivery | None]:
+    def wait_for_event(
+        self, name: str, event_type: str, timeout_millis: int, codec: Codec = PLAIN
+    ) -> asyncio.Future[Delivery | None]:
         def watched(delivery: Delivery) -> Delivery:
             return self.watcher.note_delivery(name, event_type, delivery) if self.watcher else delivery
 

@@ -43,16 +43,16 @@ _TIMEOUT = 5 * MINUTE
 _SEALED = "sealed"
 
 
-def child_id(replay: Replay, key: str, index: int = 0) -> str:
+def child_id(parent: Envelope, key: str, index: int = 0) -> str:
     """Derived from the step, so that starting the child again after a crash finds the first one."""
-    return "wf_" + digest("child", *run_identity(replay.envelope), key, str(index))
+    return "wf_" + digest("child", *run_identity(parent), key, str(index))
 
 
 def child_envelope(
     replay: Replay, workflow: Workflow[Any, Any] | str, payload: Any, options: dict[str, Any], key: str, index: int = 0
 ) -> Envelope:
     if options.get("id") is None and options.get("idempotency_key") is None:
-        options = options | {"id": child_id(replay, key, index)}
+        options = options | {"id": child_id(replay.envelope, key, index)}
     options = options | {name: value for name, value in replay.envelope.order.items() if options.get(name) is None}
     text = write_payload(workflow, payload)
     child = make_envelope(name_of(workflow), text, replay.now(), trace_id=replay.envelope.trace_id, **options)
@@ -253,7 +253,7 @@ async def call_child(
 ) -> Any:
     while (given := await scope.gate.admit(call)) is None:
         child = _AwaitedChild(
-            scope, call, address := RunAddress(name_of(workflow), child_id(scope.replay, call.key.text))
+            scope, call, address := RunAddress(name_of(workflow), child_id(scope.replay.envelope, call.key.text))
         )
         if (interceptor := scope.replay.services.interceptor) is not None:
             interceptor.on_child(workflow, address.instance_id)

@@ -16,6 +16,7 @@ from flarestep.core.replay._logging import HeldLines
 from flarestep.core.replay._replay import Lineage, Replay
 from flarestep.core.replay.journal._call import Call
 from flarestep.core.replay.journal._journal import read_note
+from flarestep.core.values._codec import Codec
 
 
 class Gate:
@@ -127,9 +128,9 @@ class Gate:
         self._before_parking(key)
         return self._replay.journal.sleep_until(key, epoch_millis)
 
-    def wait(self, key: StepKey, event_type: str, timeout_millis: int) -> asyncio.Future[Delivery | None]:
+    def wait(self, key: StepKey, event_type: str, timeout_millis: int, codec: Codec) -> asyncio.Future[Delivery | None]:
         self._before_parking(key)
-        return self._replay.journal.wait(key, event_type, timeout_millis)
+        return self._replay.journal.wait(key, event_type, timeout_millis, codec)
 
     def _before_parking(self, key: StepKey) -> None:
         if self._replay.journal.has(key):

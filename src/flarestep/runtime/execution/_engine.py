@@ -20,10 +20,11 @@ from flarestep.core.model._records import (
 )
 from flarestep.core.ports import Delivery, Entry, Postponed, StepCall, StepFuture, TryAgain, UndoCall
 from flarestep.core.replay.tasks._tasks import Tasks
+from flarestep.core.values._codec import PLAIN, Codec
 from flarestep.core.values._durations import from_epoch_millis
 from flarestep.core.values._retry_after import MOST_POSTPONEMENTS
 from flarestep.core.values._sealed import is_sealed
-from flarestep.runtime._formats import read_claim, read_delivery, read_journal, write_claim
+from flarestep.runtime._formats import read_claim, read_delivery, read_journal, write_awaited, write_claim
 from flarestep.runtime._store import Progress, Reply, Signal, StepRow, Store, StoreUnavailableError
 from flarestep.runtime.execution._leases import persist
 from flarestep.runtime.execution._lifecycle import Lifecycle
@@ -81,9 +82,9 @@ class StoreEngine:
     def steps_left(self) -> None:
         return None
 
-    def _row(self, key: str, progress: Progress, wake_at: int | None = None) -> StepRow:
+    def _row(self, key: str, progress: Progress, wake_at: int | None = None, data: str | None = None) -> StepRow:
         self._positions += 1
-        return StepRow(key, self._positions, progress, 0, self.now(), None, wake_at)
+        return StepRow(key, self._positions, progress, 0, self.now(), None, wake_at, False, False, data)
 
     def _spawn(self, work: Callable[..., Awaitable[object]], *args: Any) -> asyncio.Task[None]:
         self._begin(task := asyncio.Task(self._see_through(work, args), loop=self._loop))
@@ -268,13 +269,17 @@ class StoreEngine:
 
         self._spawn(get_up)
 
-    def wait_for_event(self, name: str, event_type: str, timeout_millis: int) -> asyncio.Future[Delivery | None]:
+    def wait_for_event(
+        self, name: str, event_type: str, timeout_millis: int, codec: Codec = PLAIN
+    ) -> asyncio.Future[Delivery | None]:
         delivery: asyncio.Future[Delivery | None] = self._loop.create_future()
         row = self.rows.get(key := f"wait:{name}")
         if row is not None and row.progress is Progress.DONE:
             delivery.set_result(read_delivery(row))
         elif self._life.may_start:
-            wait = _Wait(row or self._row(key, Progress.WAITING, self.now() + timeout_millis), event_type, delivery)
+            deadline = self.now() + timeout_millis
+            opened = row or self._row(key, Progress.WAITING, deadline, write_awaited(event_type, codec))
+            wait = _Wait(opened, event_type, delivery)
             if row is None or not self._waits:
                 self._spawn(self._begin_wait, wait)
             else:  # one look at what is buffered does for all the other waits that a replay finds open

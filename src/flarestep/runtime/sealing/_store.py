@@ -28,7 +28,7 @@ from flarestep.runtime.sealing._rows import RunSeal, SealedLease, seal_of
 
 WITHOUT_DATA = frozenset(
     """namespace now watch close cancel pause resume restart served next_alarm ring_alarms attend renew set_recoveries
-    skip_event buffered_types cursors prune sweep count_runs workflows survey ask""".split()  # noqa: SIM905
+    skip_event outlook buffered_types cursors prune sweep count_runs workflows survey ask""".split()  # noqa: SIM905
 )
 """The members of the port that carry names and numbers alone. Streams are sealed before they are asked of a cell."""
 
@@ -116,7 +116,7 @@ class SealedStore(SealedProducer):
         return self.inner.record(lease, seal_of(lease).seal_step(step))
 
     async def take_event(self, lease: Lease, wait: StepRow, event_type: str) -> tuple[Signal, StepRow]:
-        signal, stored = await self.inner.take_event(lease, wait, event_type)
+        signal, stored = await self.inner.take_event(lease, seal_of(lease).seal_step(wait), event_type)
         row = seal_of(lease).open_step(stored, event_type)
         if row.progress is Progress.DONE and row.data and not is_sealed(row.data) and signal is not Signal.LOST:
             signal = max(signal, await self.record(lease, row))  # which binds the event to its wait

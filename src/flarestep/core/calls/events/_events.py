@@ -94,6 +94,7 @@ class _EventCall:
             if self._is_in_parts and turn is self._key:
                 self._deadline = await gate.note(self._deadline_note, partial(constant, now() + self._timeout_millis))
             millis = self._timeout_millis if has_whole_timeout else max(self._deadline - now(), 1)
+            self._mailbox.codec = self._codec
             return self._mailbox.begin(self._scope, turn, self._deadline, min(millis, LONGEST))
 
     def _has_another_part(self, following: StepKey) -> bool:

@@ -25,6 +25,7 @@ from flarestep.core.ports import Delivery
 from flarestep.core.replay._replay import Replay
 from flarestep.core.replay._scope import Scope
 from flarestep.core.replay.journal._journal import Journal, constant
+from flarestep.core.values._codec import PLAIN, Codec
 from flarestep.core.values._durations import LONGEST
 
 
@@ -61,6 +62,8 @@ class Mailbox:
     def __init__(self, replay: Replay, event_type: str, adoptions: Adoptions) -> None:
         self._replay, self.event_type, self._adoptions = replay, event_type, adoptions
         self.ids = EventIds(replay, event_type)
+        self.codec: Codec = PLAIN
+        """That of the latest call to begin a turn."""
         self._open_strays: set[str] = set()
         self._full_strays: dict[str, Wait] = {}  # those that hold an event
         self._listening: OrderedDict[Listener, None] = OrderedDict()  # oldest first
@@ -185,7 +188,7 @@ class Mailbox:
             self._give_up(listener, own)
 
     def _open(self, listener: Listener, millis: int) -> None:
-        listener.wait = Wait(listener.key, listener.scope.gate.wait(listener.key, self.event_type, millis))
+        listener.wait = Wait(listener.key, listener.scope.gate.wait(listener.key, self.event_type, millis, self.codec))
         listener.wait.outcome.add_done_callback(listener.wake)
 
     # Strays.

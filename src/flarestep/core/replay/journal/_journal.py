@@ -24,6 +24,7 @@ from flarestep.core.model._records import (
 from flarestep.core.model._status import DELAYED_START
 from flarestep.core.ports import Delivery, Engine, Entry, StepCall, TryAgain, UndoCall, UndoFailed
 from flarestep.core.replay.tasks._tasks import Tasks
+from flarestep.core.values._codec import PLAIN, Codec
 from flarestep.core.values._durations import MINUTE
 from flarestep.core.values._json import dumps, loads
 
@@ -228,8 +229,10 @@ class Journal:
     def sleep_until(self, key: StepKey, epoch_millis: int) -> asyncio.Future[None]:
         return self._once(key, lambda name: self.engine.sleep_until(name, epoch_millis))
 
-    def wait(self, key: StepKey, event_type: str, timeout_millis: int) -> asyncio.Future[Delivery | None]:
-        return self._once(key, lambda name: self.engine.wait_for_event(name, event_type, timeout_millis))
+    def wait(
+        self, key: StepKey, event_type: str, timeout_millis: int, codec: Codec = PLAIN
+    ) -> asyncio.Future[Delivery | None]:
+        return self._once(key, lambda name: self.engine.wait_for_event(name, event_type, timeout_millis, codec))
 
     def note(self, key: StepKey, decide: Callable[[], Awaitable[Any]]) -> asyncio.Future[str]:
         """Record a decision of flarestep's own. `read_note` gives it back, the same on every replay."""

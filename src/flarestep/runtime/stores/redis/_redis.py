@@ -17,6 +17,7 @@ from flarestep.runtime._store import (
     LeasedRun,
     LeasedRuns,
     NewRun,
+    Outlook,
     Progress,
     Retention,
     RunRow,
@@ -196,11 +197,14 @@ class RedisStore:
             return Signal(signal), wait if row is None else rows.read_step(wait.key, row)
 
         assert wait.wake_at is not None
-        step = rows.write_step(wait._replace(progress=Progress.WAITING, data=None))
+        step = rows.write_step(wait._replace(progress=Progress.WAITING))
         return self._submit("take_event", read, lease.id, str(lease.epoch), *step, event_type, str(wait.wake_at))
 
     def skip_event(self, lease: Lease, event_type: str, event_id: str, line: str) -> Awaitable[Signal]:
         return self._submit("skip_event", Signal, lease.id, str(lease.epoch), event_type, event_id, line)
+
+    def outlook(self, run_id: str) -> Awaitable[Outlook]:
+        return self._submit("outlook", rows.read_outlook, run_id)
 
     def buffered_types(self, run_id: str) -> Awaitable[Sequence[str]]:
         return self._submit("buffered_types", sorted, run_id)

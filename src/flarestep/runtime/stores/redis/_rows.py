@@ -15,6 +15,7 @@ from flarestep.runtime._store import (
     LeasedRuns,
     LongHistory,
     NewRun,
+    Outlook,
     Progress,
     RunRow,
     Signal,
@@ -119,10 +120,19 @@ def read_run(reply: Any) -> RunRow | None:
     if reply is None:
         return None
     row, unread = reply
-    if not unread:
-        return read_row(row)
-    events = [(event_type, event_id or "") for event_type, ids in sorted(unread) for event_id in ids]
-    return read_row(row)._replace(unread=tuple(events[:MAX_UNREAD_EVENTS]))
+    return read_row(row)._replace(unread=_read_unread(unread)) if unread else read_row(row)
+
+
+def read_outlook(reply: Any) -> Outlook:
+    if reply is None:
+        return Outlook()
+    pausing, is_cancelling, is_failing, unread = reply
+    return Outlook(bool(pausing), bool(is_cancelling), bool(is_failing), _read_unread(unread))
+
+
+def _read_unread(reply: Any) -> tuple[tuple[str, str], ...]:
+    events = [(event_type, event_id or "") for event_type, ids in sorted(reply) for event_id in ids]
+    return tuple(events[:MAX_UNREAD_EVENTS])
 
 
 def write_window(window: StepWindow) -> list[str]:

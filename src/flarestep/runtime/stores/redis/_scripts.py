@@ -52,6 +52,7 @@ _READS: tuple[str, ...] = (
     "read",
     "history",
     "history_page",
+    "outlook",
     "buffered_types",
     "served",
     "cursors",

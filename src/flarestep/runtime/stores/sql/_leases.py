@@ -172,7 +172,7 @@ def take_event(db: Transaction, lease: Lease, wait: StepRow, event_type: str) ->
     elif deadline <= db.now:
         wait = wait._replace(progress=Progress.DONE, ended_at=db.now, data=None)
     else:
-        wait = wait._replace(progress=Progress.WAITING, data=None)
+        wait = wait._replace(progress=Progress.WAITING)
     if wait != stored:
         write_step(db, run, wait)
     return _signal(run), wait

@@ -7,8 +7,10 @@ from flarestep.core.model._status import RunFilter, State, StepWindow
 from flarestep.core.model._unread import MAX_UNREAD_EVENTS
 from flarestep.core.sharing.index._paging import Window, cursor_after
 from flarestep.core.sharing.index._search import find_places
-from flarestep.runtime._store import RunRow, StepPage, StepRow
+from flarestep.runtime._store import CANCELLING, Outlook, RunRow, StepPage, StepRow
 from flarestep.runtime.stores.sql._rows import (
+    FINISHED,
+    PAUSING,
     RESERVED,
     STEP_COLUMNS,
     Transaction,
@@ -77,6 +79,15 @@ def history_page(db: Transaction, run_id: str, window: StepWindow) -> StepPage |
     rows = [read_step(row) for row in db.all(page, (*rest, end))]
     total = db.value("SELECT count(*) FROM flarestep_steps WHERE run = ?", rest[:1])
     return StepPage(envelope_of(db, run), rows, total, end is not None)
+
+
+def outlook(db: Transaction, run_id: str) -> Outlook:
+    if (run := find(db, run_id)) is None or run.state in FINISHED:
+        return Outlook()
+    buffered = "SELECT type, coalesce(id, '') FROM flarestep_events WHERE run = ? AND data IS NOT NULL"
+    unread = db.all(f"{buffered} ORDER BY type, seq LIMIT {MAX_UNREAD_EVENTS}", (run.seq,))
+    endings = run.ending == CANCELLING, run.ending not in (None, CANCELLING)
+    return Outlook(bool(run.flags & PAUSING), *endings, tuple(unread))
 
 
 def buffered_types(db: Transaction, run_id: str) -> list[str]:

@@ -403,6 +403,21 @@ local function label_field(number, event_type)
   return 'of:' .. digits(number) .. ':' .. event_type
 end
 
+-- Each type with the ids of its first unconsumed events.
+local function unread_events(id, with_reserved)
+  local unread = {}
+  for _, event_type in ipairs(call('HKEYS', prefix .. 'buffered:' .. id)) do
+    if with_reserved or event_type:sub(1, 1) ~= '@' then
+      local fields, first, last = {}, buffered_range(id, event_type)
+      for number = first, math.min(last, first + MAX_UNREAD_EVENTS - 1) do
+        fields[#fields + 1] = label_field(number, event_type)
+      end
+      unread[#unread + 1] = { event_type, call('HMGET', prefix .. 'events:' .. id, unpack(fields)) }
+    end
+  end
+  return unread
+end
+
 local function buffer_event(run, event_type, data, event_id)
   local first, last = buffered_range(run.id, event_type)
   call('HSET', prefix .. 'events:' .. run.id, event_field(last + 1, event_type), digits(now) .. ',' .. data,

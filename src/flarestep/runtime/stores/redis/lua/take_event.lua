@@ -10,7 +10,7 @@ end
 
 -- A row starts with its progress and the time it ended, and its data is last.
 local function done_with(data)
-  return DONE .. ',' .. digits(now) .. ',' .. row:match('^%d,[^,]*,(.*)$') .. data
+  return DONE .. ',' .. digits(now) .. ',' .. row:match('^%d,[^,]*,([^,]*,[^,]*,[^,]*,[^,]*,%d,%d,)') .. data
 end
 
 local events, buffered = prefix .. 'events:' .. run.id, prefix .. 'buffered:' .. run.id

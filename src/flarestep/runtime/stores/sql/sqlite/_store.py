@@ -16,6 +16,7 @@ from flarestep.runtime._store import (
     LeasedRun,
     LeasedRuns,
     NewRun,
+    Outlook,
     Retention,
     RunRow,
     Signal,
@@ -167,6 +168,9 @@ class SQLiteStore:
 
     def skip_event(self, lease: Lease, event_type: str, event_id: str, line: str) -> Awaitable[Signal]:
         return self._write(worker.skip_event, lease, event_type, event_id, line)
+
+    def outlook(self, run_id: str) -> Awaitable[Outlook]:
+        return self._read(reads.outlook, run_id)
 
     def buffered_types(self, run_id: str) -> Awaitable[Sequence[str]]:
         return self._read(reads.buffered_types, run_id)
