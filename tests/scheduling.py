@@ -16,7 +16,7 @@ _HEAVY = (
     "tests/benchmarks/",
     "tests/examples/",
     "tests/deploy/",
-    "tests/web/test_browser.py",
+    "tests/web/browser/",
     "tests/docs/",
     "tests/cli/test_init.py",
     "tests/tracing/",

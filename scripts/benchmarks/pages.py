@@ -1,4 +1,4 @@
-"""Times the inspector's pages over loopback HTTP, on a SQLite store and a Redis one that are full of runs."""
+"""Times the inspector's pages over loopback HTTP, on a store of each kind that is full of runs."""
 
 import asyncio
 import statistics
@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from typing import Any
 from urllib.parse import urlencode
 
 import httpx
@@ -33,6 +34,8 @@ from scripts.ports import LOOPBACK, free_port, is_listening
 
 _SAMPLES = 15
 _BATCH = 2000
+_CUSTOMERS = 1009
+_CAUSE = "TimeoutError in charge"
 _WORKFLOWS = [f"orders/kind-{number}" for number in range(7)]
 _MIX = [
     *[State.COMPLETE] * 10,
@@ -58,12 +61,12 @@ def tables(options: Options) -> Iterator[Table]:
     yield targets_table(f"The inspector's pages with {runs:,} runs", targets)
 
 
-def measure(runs: int) -> dict[str, float]:
+def measure(runs: int, kinds: Sequence[str] = ("sqlite", "redis", "postgres")) -> dict[str, float]:
     """The median milliseconds to fetch each page, under keys such as `sqlite: dead letters`."""
     if runs < len(_MIX) * len(_WORKFLOWS):
         raise ValueError(f"{runs} runs leave some pages empty. Use {len(_MIX) * len(_WORKFLOWS)} or more.")
     medians: dict[str, float] = {}
-    for kind in ("sqlite", "redis"):
+    for kind in kinds:
         with fresh_store(kind) as url:
             with closing(open_store(url).store) as store:
                 cursor = asyncio.run(_fill(store, runs))
@@ -83,8 +86,8 @@ async def _fill(store: Store, runs: int) -> str | None:
     return cursor
 
 
-def _new(store: Store, name: str, run_id: str, payload: str, delay: str | None = None) -> NewRun:
-    return new_run(make_envelope(name, payload, store.now(), id=run_id, delay=delay), fresh_salt())
+def _new(store: Store, name: str, run_id: str, payload: str, **options: Any) -> NewRun:
+    return new_run(make_envelope(name, payload, store.now(), id=run_id, **options), fresh_salt())
 
 
 async def _claim(store: Store, ids: Sequence[str]) -> list[Lease]:
@@ -96,7 +99,8 @@ async def _add_batch(store: Store, numbers: range) -> None:
     for number in numbers:
         name, state = _WORKFLOWS[number % len(_WORKFLOWS)], _MIX[number % len(_MIX)]
         delay = "1 day" if state is State.SCHEDULED else None
-        runs.append(_new(store, name, f"order-{number}", f'{{"order":{number}}}', delay))
+        tags = {"customer": f"c-{number % _CUSTOMERS}"}
+        runs.append(_new(store, name, f"order-{number}", f'{{"order":{number}}}', delay=delay, tags=tags))
         if state not in (State.QUEUED, State.SCHEDULED):
             states[runs[-1].id] = state
     await store.create(runs)
@@ -104,10 +108,11 @@ async def _add_batch(store: Store, numbers: range) -> None:
     for lease in await _claim(store, list(states)):
         if (state := states[lease.id]).finished:
             output, error = "true" if state is State.COMPLETE else None, _ERROR if state is State.FAILED else None
-            moves.append(store.finish(lease, state, output, error))
+            moves.append(store.finish(lease, state, output, error, cause=error and _CAUSE))
         elif state is not State.RUNNING:
             holds = [resolve_key(StepKey.parse("charge"), 1, store.now()).text] if state is State.BLOCKED else []
-            moves.append(store.park(lease, state, store.now() + DAY, ["approval"], holds))
+            cause = "unresolved at charge" if holds else None
+            moves.append(store.park(lease, state, store.now() + DAY, ["approval"], holds, cause=cause))
     await asyncio.gather(*moves)
 
 
@@ -128,14 +133,21 @@ def _pages(runs: int, cursor: str | None) -> dict[str, tuple[str, str]]:
     name, middle = _WORKFLOWS[0], f"order-{runs // 2}"
     run = f"run?{urlencode({'workflow': name})}&id="
     return {
-        "all runs": ("", f">order-{runs - 1}<"),
-        "an old page of runs": (f"?cursor={cursor}", f">order-{min(runs, _BATCH) - 51}<"),
-        "one state of one workflow": (f"?{urlencode({'state': 'waiting', 'workflow': name})}", "is-waiting"),
-        "a state with no runs": ("?state=paused", "No runs match"),
+        "the overview": ("", _CAUSE),
+        "all runs": ("runs", f">order-{runs - 1}<"),
+        "an old page of runs": (f"runs?cursor={cursor}", f">order-{min(runs, _BATCH) - 51}<"),
+        "one state of one workflow": (f"runs?{urlencode({'state': 'waiting', 'workflow': name})}", "is-waiting"),
+        "a state with no runs": ("runs?state=paused", "No run is paused"),
         "dead letters": ("dead-letters", "TimeoutError"),
+        "the dead letters of one cause": (f"dead-letters?{urlencode({'cause': _CAUSE})}", "TimeoutError"),
+        "the question before retrying them": (
+            f"many?action=retry&state=failed&{urlencode({'cause': _CAUSE})}",
+            "Among",
+        ),
+        "search for a tag": ("find?q=customer%3Dc-42", ">order-42<" if runs < 50 * _CUSTOMERS else "c-42"),
         "blocked": ("blocked", "whether attempt 1 took effect"),
         "schedules": ("schedules", "America/New_York"),
-        "look-up by id, with its run": (f"find?id={middle}", f"<title>{middle} "),
+        "look-up by id, with its run": (f"find?q={middle}", f"<title>{middle} "),
         "a run of 10 steps": (f"{run}ordinary", "item-9"),
         "a run of 10,000 steps": (f"{run}long", "Page 1 of 100"),
         "a run with seven 1 MB values": (f"{run}large", f"Show all {len(_LARGE):,} bytes"),

@@ -69,7 +69,8 @@ def test_every_view_says_what_happened_and_what_to_do(cli, block, change):
             part in text for part in (hold["reason"], hold["advice"], *map(str.strip, hold["traceback"].splitlines()))
         )
         assert commands_in(text) == list(hold["commands"].values())
-    assert [row[1:] for row in timeline(cli) if row[1] in ("block", "note")] == [("block", "blocked")]
+    unusual = [row[1:] for row in timeline(cli) if row[1] in ("block", "note") or row[2] == "blocked"]
+    assert unusual == [("effect" if change == "timeout" else "block", "blocked")]
 
 
 def views():

@@ -22,7 +22,7 @@ def worker(conformance_worker, monkeypatch):
 def test_a_blocked_run_is_resolved_on_workerd(cli, worker):
     run, plan = ("effects/charge", uuid.uuid4().hex), '{"firings": ["lose reply"], "recover": "none"}'
     blocked = cli("dispatch", run[0], plan, "--id", run[1], "--wait", code=6)
-    assert re.search(r"^charge +effect +in-doubt +1 ", cli("show", *run).out, re.M)
+    assert re.search(r"^charge +effect +blocked +1 ", cli("show", *run).out, re.M)
     remedy = re.search(r"^  flarestep (.*--done) RESULT_JSON", blocked.err, re.M)[1]
     cli(*shlex.split(remedy), '"by hand"')
     cli("send", *run, "go")

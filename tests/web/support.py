@@ -1,4 +1,5 @@
 import asyncio
+import html
 import re
 import socket
 from contextlib import asynccontextmanager
@@ -32,9 +33,18 @@ class Backend:
         await self.runtime.aclose()
         self.store.close()
 
+    def pass_time(self, millis: int) -> None:
+        self._offset += millis
+
     async def work(self, *, after=0):
-        self._offset += to_millis(after)
+        self.pass_time(to_millis(after))
         await self.runtime.process_ready()
+
+    @asynccontextmanager
+    async def deployed(self, *workflows):
+        """A worker with other code, on the same store."""
+        async with Runtime(workflows, self.store) as runtime:
+            yield runtime
 
     async def start(self, workflow, payload=None, **options):
         run = await self.client.dispatch(workflow, payload, **options)
@@ -61,6 +71,32 @@ async def sign_in(http):
     """Returns the key that the session's forms carry."""
     page = await http.post("/ui/sign-in", data={"token": TOKEN}, follow_redirects=True)
     return field(page, "form_key")
+
+
+def words(page, pattern=r"<main>.*</main>"):
+    """The text of a page, or of the first part of it that matches, as a reader sees it."""
+    found = re.search(pattern, page.text, re.S)
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", "", found[0])).split()) if found else ""
+
+
+def link(page, label):
+    return html.unescape(re.search(rf'href="([^"]*)"[^>]*>{re.escape(label)}</a>', page.text)[1])
+
+
+def rows(page):
+    """What each row of a run's steps says."""
+    found = re.findall(r'<p class="what">.*?</p>', page.text, re.S)
+    return [" ".join(html.unescape(re.sub(r"<[^>]*>", "", each)).split()) for each in found]
+
+
+async def submit(http, page, label, **typed):
+    """Press a button, with its form's hidden fields, and give the page that follows."""
+    forms = re.findall(r"<form.*?</form>", page.text, re.S)
+    form = next(each for each in forms if re.search(rf"<button[^>]*>{re.escape(label)}</button>", each))
+    own = re.findall(rf'<button name="(\w+)" value="([^"]*)">{re.escape(label)}<', form)
+    fields = [*re.findall(r'type="hidden" name="([^"]*)" value="([^"]*)"', form), *own]
+    data = {name: html.unescape(value) for name, value in fields} | typed
+    return await http.post(html.unescape(re.search(r'action="([^"]*)"', form)[1]), data=data, follow_redirects=True)
 
 
 def field(page, name):

@@ -5,10 +5,11 @@ from flarestep import InvalidInputError
 from flarestep.core.values._durations import wall_clock
 from flarestep.web import _sessions, create_app
 from tests.web import shop
-from tests.web.support import TOKEN, http_to, sign_in, state_of
+from tests.web.support import TOKEN, http_to, link, sign_in, state_of, submit, words
 
 RUN = "/ui/run?workflow=listen&id=secret-run"
-PAGES = ["/ui/", "/ui/blocked", "/ui/dead-letters", "/ui/schedules", "/ui/find?id=x", RUN, "/ui/value", "/ui/nowhere"]
+NAMES = ["", "runs", "blocked", "dead-letters", "schedules", "find?q=x", "value", "many", "progress", "nowhere"]
+PAGES = [RUN, *(f"/ui/{name}" for name in NAMES)]
 
 
 @pytest.mark.parametrize("token", ["", " \n", None, "admin", "x" * 15 + "\n"])
@@ -24,7 +25,8 @@ async def test_every_page_asks_a_stranger_to_sign_in(backend, http):
         assert (page.status_code, 'type="password"' in page.text) == (401, True), address
         assert page.headers["content-security-policy"].startswith("default-src 'none'")
         assert page.headers["cache-control"] == "no-store"
-    assert (await http.post(RUN, data={"action": "pause"})).status_code == 401
+    for address in (RUN, "/ui/many", "/ui/progress", "/ui/stop"):
+        assert (await http.post(address, data={"action": "pause"})).status_code == 401
     assert await state_of(run) == "waiting"
 
 
@@ -64,9 +66,33 @@ async def test_a_session_holds_for_its_token_and_its_twelve_hours_alone(backend,
 )
 async def test_a_form_counts_only_from_the_inspectors_own_page(backend, http, headers, has_key, state):
     run = await backend.start(shop.listen, id="secret-run")
-    earlier_key, key = await sign_in(http), await sign_in(http)
+    earlier_key = await sign_in(http)
+    http.cookies.clear()
+    key = await sign_in(http)
     reply = await http.post(RUN, data={"action": "pause", "form_key": key if has_key else earlier_key}, headers=headers)
     assert (reply.status_code, await state_of(run)) == (303 if state == "paused" else 403, state)
+
+
+async def test_a_form_from_an_earlier_sign_in_leads_back_to_its_page(backend, http):
+    await backend.start(shop.listen, id="secret-run")
+    await sign_in(http)
+    refusal = await http.post(RUN, data={"action": "event", "payload": '"typed"', "form_key": "earlier"})
+    assert (refusal.status_code, link(refusal, "Open the page again")) == (403, RUN)
+    assert '"typed"' in words(refusal)
+
+
+async def test_the_address_of_the_sign_in_form_is_a_page(http):
+    page = await submit(http, await http.get("/ui/sign-in"), "Sign in", token=TOKEN)
+    assert words(page).startswith("Overview")
+    for address in ("/ui/sign-in", "/ui/sign-out"):
+        assert (await http.get(address)).headers["location"] == "/ui/"
+
+
+async def test_the_policy_allows_no_script_and_nothing_from_elsewhere(get):
+    assert (await get("/ui/")).headers["content-security-policy"] == (
+        "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; base-uri 'none'; "
+        "frame-ancestors 'none'"
+    )
 
 
 @pytest.mark.parametrize("then", ["//elsewhere.example", "https://elsewhere.example", "\\x", "a\r\nSet-Cookie: b=c"])

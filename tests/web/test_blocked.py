@@ -1,19 +1,17 @@
-"""Runs that a deploy has blocked, in the browser."""
+"""Runs that a deploy has blocked."""
 
-# ruff: noqa: F811 (fixtures are imported)
+import re
 from contextlib import aclosing
 
 import pytest
-from playwright.async_api import expect
 
-from flarestep import Runtime
+from flarestep import Keep, Runtime
 from flarestep.core.model._holds import Hold, HoldState
 from flarestep.web._answers import forms_for
 from tests.web.deploys import CHANGES, MARKUP, deployed
-from tests.web.support import state_of
-from tests.web.test_browser import backend, browser, open_run, page, press, site, unfold  # noqa: F401
+from tests.web.support import link, rows, state_of, submit, words
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+HOLD = r'<section class="card stack flag hold.*?</section>'
 
 
 async def deploy(backend, change=""):
@@ -32,66 +30,70 @@ async def block(backend, change):
     return run
 
 
-async def offered(page):
-    return await page.locator(".hold [name=action]").evaluate_all("inputs => inputs.map(input => input.value)")
+def offered(page):
+    return re.findall(r"open=(done|not-done|keep)-at-", page.text)
 
 
 @pytest.mark.parametrize("change", CHANGES)
-async def test_a_block_is_explained_and_offers_only_its_own_answers(backend, page, change):
+async def test_a_block_is_explained_and_offers_only_its_own_answers(backend, get, change):
     run = await block(backend, change)
-    [hold] = (await run.status()).holds
-    await page.goto("blocked")
-    for place in (".runs li", ".hold"):
-        await expect(page.locator(f"{place} .reason")).to_contain_text(CHANGES[change].says)
-        await expect(page.locator(f"{place} .advice")).to_have_text(hold.advice)
-        await page.locator(f"{place} .commands summary").click()
-        await expect(page.locator(f"{place} .commands pre:visible")).to_have_count(len(hold.answers) + 1)
-        if change == "typo":
-            await page.locator(f"{place} .traceback summary").click()
-            await expect(page.locator(f"{place} .traceback pre")).to_contain_text(MARKUP)
-        assert await page.locator("main img").count() == 0
-        await open_run(page, run)
-    assert sorted(await offered(page)) == sorted(["resume", *CHANGES[change].answers])
-    await expect(page.locator(".step.is-blocked")).to_have_count(1)
-    assert not [name for name in await page.locator(".step .name").all_inner_texts() if "@" in name]
+    [hold], page = (await run.status()).holds, await get(run)
+    for text in (words(await get("/ui/blocked")), words(page, HOLD)):
+        assert CHANGES[change].says in text
+        assert hold.advice in text
+    assert offered(page) == CHANGES[change].answers
+    assert words(await get(link(page, "Commands")), HOLD).count("flarestep res") == len(hold.answers) + 1
+    if change == "typo":
+        assert MARKUP in words(await get(link(page, "Traceback")), r'<pre class="traceback".*?</pre>')
+    assert "<img src=x" not in page.text
+    assert sum(" blocked" in row for row in rows(page)) == 1
+    assert not [row for row in rows(page) if "@" in row]
 
 
-async def test_a_renamed_charge_keeps_its_results(backend, page):
-    await open_run(page, run := await block(backend, "renamed"))
-    await (await unfold(page, "It was only renamed…")).get_by_role("checkbox").check()
-    await press(page, "Resolve as Keep")
-    assert await offered(page) == []
+async def test_a_renamed_charge_keeps_its_results(backend, http, get):
+    run = await block(backend, "renamed")
+    form = await get(link(await get(run), "It was only renamed…"))
+    assert offered(await submit(http, form, "Resolve as Keep", confirmed="on")) == []
     await run.send_event("delivered")
     await deploy(backend, "renamed")
-    await page.reload()
-    await expect(page.locator("#result pre")).to_have_text('"shipped"')
-    await expect(page.locator(".kind-note .name")).to_contain_text("answered keep")
-    await expect(page.locator(".kind-effect")).to_have_count(3)
+    page = await get(run)
+    assert words(page, r'id="result".*?</section>').endswith('"shipped"')
+    assert "-pay Ada's answered keep" in rows(page)
+    assert page.text.count("kind-effect") == 3
+
+
+async def test_a_step_whose_undo_was_waived_is_not_called_undone(backend, get):
+    run = await block(backend, "no undo")
+    await run.resolve("reserve", Keep())
+    await deploy(backend, "no undo")
+    assert "reserve Its undo has not run, so it is still in effect" in words(await get(run))
+
+
+async def test_a_value_that_has_to_be_replaced_says_its_shape(backend, get):
+    page = await get(await block(backend, "retyped"))
+    assert "It has the shape integer" in words(await get(link(page, "Replace the stored value…")))
 
 
 @pytest.mark.parametrize(
-    ("change", "button", "mended"), [("typo", "Try the deployed code", ""), ("timeout", "Ask recover again", "recover")]
+    ("change", "button", "mended", "row"),
+    [
+        ("typo", "Try the deployed code", "", "(run) block cleared bug"),
+        ("timeout", "Ask recover again", "recover", "ship effect found by recover"),
+    ],
 )
-async def test_a_run_looks_again(backend, page, change, button, mended):
-    await open_run(page, run := await block(backend, change))
-    await press(page, button)
-    await expect(page.get_by_role("status")).to_contain_text("It was blocked, and looks again")
+async def test_a_run_looks_again(backend, http, get, change, button, mended, row):
+    run = await block(backend, change)
+    assert "It was blocked, and looks again" in words(await submit(http, await get(run), button))
     await deploy(backend, mended)
-    await open_run(page, run)
-    await expect(page.locator(".kind-block b")).to_have_text(["cleared"])
-    await expect(page.locator(".step.is-waiting .name")).to_contain_text(["delivered"])
-    await expect(
-        page.get_by_role("link", name="1 not complete" if change == "typo" else "2 not complete")
-    ).to_be_visible()
+    assert row in rows(await get(run))
+    assert [each.split()[0] for each in rows(await get(run, troubled=1))] == ["delivered"]
 
 
-async def test_a_run_that_no_worker_has_says_so(backend, page):
+async def test_a_run_that_no_worker_has_says_so(backend, get):
     run = await backend.client.dispatch("retired")
     await backend.work(after="1m")
-    await page.reload()
-    await expect(page.locator(".runs .why")).to_have_text("No worker has this workflow.")
-    await open_run(page, run)
-    await expect(page.locator("#unserved")).to_contain_text('no live worker has the workflow "retired"')
+    assert "No worker has this workflow." in words(await get("/ui/runs"))
+    assert 'no live worker has the workflow "retired"' in words(await get(run))
 
 
 @pytest.mark.parametrize("state", HoldState.__args__)

@@ -1,7 +1,7 @@
 import html
 import json
 import re
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
 import pytest
 from hypothesis import given, settings
@@ -9,17 +9,14 @@ from hypothesis import strategies as st
 
 from flarestep import Registry, Runtime, workflow
 from flarestep.client.views._elapsed import elapsed
-from flarestep.core.model._status import StepInfo
 from flarestep.core.values._json import dumps
 from flarestep.runtime._store import StoreUnavailableError
 from flarestep.web._text import excerpt
-from flarestep.web._timeline import lay_out
 from scripts.benchmarks import pages as benchmark
 from tests.web import shop
-from tests.web.support import field, sign_in, state_of
+from tests.web.support import state_of
 
 ORDER = "/ui/run?workflow=orders/checkout&id=order-1"
-NOON = datetime(2027, 3, 1, 12, tzinfo=UTC)
 JSON = st.recursive(
     st.none() | st.integers() | st.text('a "\\{}[],:é\n'),
     lambda inner: st.lists(inner) | st.dictionaries(st.text('a"{:'), inner),
@@ -27,34 +24,19 @@ JSON = st.recursive(
 )
 
 
-@pytest.fixture
-async def post(http):
-    key = await sign_in(http)
-    return lambda address, **form: http.post(address, data={"form_key": key, **form})
-
-
-async def test_schedules_show_their_next_times_in_their_own_zone(backend, http, post):
-    await backend.work(after="11 days")
-    times = re.findall(r"2027-\S+ \S+ E[SD]T(?=</p>)", (await http.get("/ui/schedules")).text)
-    assert times == ["2027-03-13 01:30:00 EST", "2027-03-14 01:30:00 EST", "2027-03-15 01:30:00 EDT"]
-
-
-async def test_an_id_that_two_workflows_share_lists_both(backend, http, post):
-    for name in ("echo", "not-in-the-registry"):
-        await backend.client.dispatch(name, id="same")
-    assert (await http.get("/ui/find?id=same")).text.count(">same</a>") == 2
-    assert (await http.get("/ui/find?id=same&workflow=echo")).headers["location"] == "/ui/run?workflow=echo&id=same"
+async def hold_of(run):
+    return (await run.status()).holds[0].event_type
 
 
 @pytest.mark.parametrize(
     ("address", "status", "words"),
     [
-        ("/ui/?state=+FAILED", 200, "No runs match"),
+        ("/ui/?state=+FAILED", 200, "No dead letters"),
         ("/ui/?state=fine", 400, "The state 'fine' is unknown"),
         ("/ui/?cursor=x", 400, "Start the listing again"),
         ("/ui/?workflow=a%00b", 400, "control character"),
-        ("/ui/find?id=nobody", 404, "No run there has this id"),
-        (f"/ui/find?id={'%F0%9F%98%80' * 200}", 404, "No run there has this id"),
+        ("/ui/find?id=nobody", 404, "only these can be searched"),
+        (f"/ui/find?id={'%F0%9F%98%80' * 200}", 404, "only these can be searched"),
         ("/ui/run?workflow=echo&id=nobody", 404, 'There is no run "nobody"'),
         ("/ui/run?workflow=echo&id=one&page=two", 400, "Use a whole number"),
         ("/ui/run?workflow=echo&id=one&page=99", 200, "copy"),
@@ -73,14 +55,15 @@ async def test_a_store_outage_is_explained(backend, http, post, monkeypatch):
         raise StoreUnavailableError("The store is locked.")
 
     monkeypatch.setattr(backend.store, "list_runs", unavailable)
-    page = await http.get("/ui/")
+    page = await http.get("/ui/dead-letters?workflow=echo")
     assert (page.status_code, "The store is locked." in page.text) == (503, True)
+    assert page.headers["refresh"] == "3; url=/ui/dead-letters?workflow=echo"
 
 
 async def test_a_large_value_is_cut_short_and_served_whole_as_plain_text(backend, http, post):
     value = {"big": 2**70, "html": "<b>" * 300_000}
     await backend.start(shop.echo, value, id="one")
-    page = (await http.get("/ui/run?workflow=echo&id=one")).text
+    page = (await http.get("/ui/run?workflow=echo&id=one&call=step:copy")).text
     links = re.findall(r'href="([^"]*)">Show all', page)
     assert (len(page) < 50_000, len(links), str(2**70) in page) == (True, 3, True)
     for link in links:
@@ -97,7 +80,7 @@ async def test_a_long_run_is_paged_and_its_trouble_is_one_click_away(backend, ht
             await ctx.sleep(f"nap-{number}", "1 day" if number == 229 else 0)
 
     async def names(query):
-        return re.findall(r'"name">(\S+)', (await http.get(f"/ui/run?workflow=long&id=one&{query}")).text)
+        return re.findall(r'class="name" [^>]*>([^<]+)', (await http.get(f"/ui/run?workflow=long&id=one&{query}")).text)
 
     async with Runtime([long], backend.store) as runtime:
         await runtime.client.dispatch(long, id="one")
@@ -124,7 +107,7 @@ async def test_a_double_click_sends_one_event(backend, post):
         ({"action": "done", "confirmed": "on", "result": "“ch_1”"}, "curly quotes"),
         ({"action": "done", "confirmed": "on", "result": "1e999"}, "The result is not"),
         ({"action": "event", "type": "@charge@stale"}, "flarestep reserves"),
-        ({"action": "event", "type": "a", "payload": dumps("x" * 2**20)}, "the limit is"),
+        ({"action": "event", "type": "a", "early": "on", "payload": dumps("x" * 2**20)}, "the limit is"),
         ({"action": "retry"}, "has not failed"),
         ({"action": "restart"}, "is unknown"),
     ],
@@ -132,7 +115,7 @@ async def test_a_double_click_sends_one_event(backend, post):
 )
 async def test_a_refused_form_says_why_and_changes_nothing(backend, http, post, form, words):
     run = await backend.block()
-    page = await post(ORDER, hold=field(await http.get(ORDER), "hold"), **form)
+    page = await post(ORDER, hold=await hold_of(run), **form)
     assert page.status_code in (400, 409)
     assert words in re.search(r'role="alert">(.*)', page.text)[1]
     assert await state_of(run) == "blocked"
@@ -140,7 +123,7 @@ async def test_a_refused_form_says_why_and_changes_nothing(backend, http, post, 
 
 async def test_a_second_answer_is_refused_while_the_first_waits_for_a_worker(backend, http, post):
     run = await backend.block()
-    form = {"hold": field(await http.get(ORDER), "hold"), "confirmed": "on"}
+    form = {"hold": await hold_of(run), "confirmed": "on"}
     assert (await post(ORDER, action="done", result='{"charge": "ch_2"}', **form)).status_code == 303
     assert (await post(ORDER, action="not-done", **form)).status_code == 409
     await backend.work()
@@ -163,8 +146,8 @@ async def test_a_value_that_a_deploy_made_unreadable_can_be_replaced(backend, ht
         await run.send_event("go")
         await new.process_ready()
         page = await http.get(ORDER)
-        assert ("Its stored value is unreadable" in page.text, "NotDone" in page.text) == (True, False)
-        await post(ORDER, action="done", result="7", hold=field(page, "hold"), confirmed="on")
+        assert ("Its stored value is unreadable" in page.text, "Pass over" in page.text) == (True, False)
+        await post(ORDER, action="done", result="7", hold=await hold_of(run), confirmed="on")
         await new.process_ready()
     assert (await run.status()).output == "7"
 
@@ -185,19 +168,8 @@ def test_a_span_is_worded_in_two_units_at_most(seconds, words):
     assert elapsed(timedelta(seconds=seconds)) == words
 
 
-def test_the_timeline_keeps_order_and_overlap_on_a_squeezed_axis():
-    def step(*millis):
-        return StepInfo("a", "step", "complete", 1, *[NOON + timedelta(milliseconds=each) for each in millis])
-
-    days = 3 * 86_400_000
-    steps = [step(0, 5), step(5, days), step(7, 12), step(days, days), step(days), step()]
-    first, wait, beside, instant, going, unknown = lay_out(steps, NOON + timedelta(milliseconds=days + 5))
-    assert first.width == pytest.approx(going.width, abs=0.02)
-    assert 5 < first.width < wait.width
-    assert first.width == wait.left < beside.left < beside.left + beside.width < wait.left + wait.width
-    assert (instant.width > 0, going.left + going.width <= 100, unknown) == (True, True, None)
-
-
-def test_the_benchmark_reaches_every_page_on_both_stores(monkeypatch):
+def test_the_benchmark_reaches_every_page(monkeypatch):
     monkeypatch.setattr(benchmark, "_SAMPLES", 1)
-    assert {"sqlite: dead letters", "redis: a run of 10,000 steps"} <= benchmark.measure(140).keys()
+    assert {"sqlite: dead letters", "redis: a run of 10,000 steps"} <= benchmark.measure(
+        140, ("sqlite", "redis")
+    ).keys()

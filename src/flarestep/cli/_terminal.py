@@ -13,6 +13,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from flarestep.client.views._wording import count_of as count_of
 from flarestep.core.replay._logging import LOGGER
 from flarestep.core.values._durations import to_epoch_millis, to_iso
 
@@ -29,10 +30,6 @@ _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u206
 def printable(text: str) -> str:
     """The escapes are JSON's, so JSON text stays valid."""
     return _UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
-
-
-def count_of(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def cut(text: str, width: int | None) -> str:

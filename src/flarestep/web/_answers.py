@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from flarestep.core.model._answers import read_answer
 from flarestep.core.model._holds import AnswerKind, Hold
 
 
@@ -49,3 +50,8 @@ def forms_for(hold: Hold) -> list[AnswerForm]:
         return AnswerForm(kind, label, statement, _BUTTONS[kind] + " and run it again" * runs_again)
 
     return [form(kind) for kind in hold.answers]
+
+
+def typed_result(answer_json: str | None) -> str:
+    """The result in an answer that did not fit, so that it can be corrected."""
+    return read_answer(answer_json or "null")[1]

@@ -1,8 +1,10 @@
 """The ASGI app: the inspector under /ui, and the dispatch routes beside it."""
 
+import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
+from typing import Any
 from urllib.parse import quote
 
 from starlette.applications import Starlette
@@ -26,7 +28,7 @@ def create_app(url_or_client: str | AsyncClient, *, token: str, registry: Regist
     token = check_token(token)
     if not isinstance(url_or_client, str | AsyncClient):
         raise InvalidInputError(f"The server takes a URL or an AsyncClient, not a {type(url_or_client).__name__}.")
-    client = AsyncClient(url_or_client) if isinstance(url_or_client, str) else url_or_client
+    client = client_for(url_or_client, token) if isinstance(url_or_client, str) else url_or_client
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
@@ -45,6 +47,13 @@ def create_app(url_or_client: str | AsyncClient, *, token: str, registry: Regist
     return Starlette(routes=routes, lifespan=lifespan)
 
 
+def client_for(url: str, token: str, **options: Any) -> AsyncClient:
+    """A Worker is asked with the server's own token, unless the environment has one for it."""
+    if url.strip().lower().startswith(("http:", "https:")) and not os.environ.get("FLARESTEP_TOKEN", "").strip():
+        options["token"] = token
+    return AsyncClient(url, **options)
+
+
 def check_token(token: object) -> str:
     if not isinstance(token, str) or len(token.strip()) < protocol.SHORTEST_TOKEN:
         raise InvalidInputError(
@@ -55,7 +64,8 @@ def check_token(token: object) -> str:
 
 
 async def _to_inspector(request: Request) -> Response:
-    return RedirectResponse(f"{quote(request.scope.get('root_path', '').rstrip('/'))}/ui/")
+    inspector, query = f"{quote(request.scope.get('root_path', '').rstrip('/'))}/ui/", request.url.query
+    return RedirectResponse(f"{inspector}?{query}" if query else inspector)
 
 
 async def _dispatch(endpoint: protocol.Endpoint, uploads: Uploads, request: Request) -> Response:

@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 DEADLINE_SECONDS = 30.0
 MAX_BYTES_HELD = 64 * 1024 * 1024
 _CONNECTION_BYTES = 64 * 1024  # charged to each upload, which caps their number too
-_MAX_FIELDS = 20
+_MAX_FIELDS = 70  # a page of runs may be ticked
 
 
 class Uploads:

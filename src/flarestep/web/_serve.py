@@ -1,6 +1,7 @@
 """The app on a port of its own, with a worker beside it if that is wanted."""
 
 import asyncio
+import gc
 import signal
 import socket
 from contextlib import ExitStack
@@ -9,13 +10,12 @@ from typing import Any
 
 import uvicorn
 
-from flarestep.client._async_client import AsyncClient
 from flarestep.core.define._registry import Registry
 from flarestep.core.values._errors import InvalidInputError, show
 from flarestep.runtime._runtime import Runtime
 from flarestep.runtime.metrics._endpoint import MetricsEndpoint
 from flarestep.runtime.process._threads import run_process
-from flarestep.web._app import check_token, create_app
+from flarestep.web._app import check_token, client_for, create_app
 from flarestep.web._headers import ImpatientProtocol
 
 _GRACE_SECONDS = 25  # a little more than the longest that a status request is held
@@ -52,7 +52,7 @@ def serve(
         runtime = None
         if work and registry is not None:
             runtime = Runtime(registry, url, metrics=metrics, **runtime_options)
-        client = runtime.client if runtime else AsyncClient(url, **runtime_options)
+        client = runtime.client if runtime else client_for(url, token, **runtime_options)
         async with runtime or client:
             app = create_app(client, token=token, registry=registry)
             settings: dict[str, Any] = {"lifespan": "off", "access_log": False, "http": ImpatientProtocol}
@@ -60,6 +60,7 @@ def serve(
             with ExitStack() as beside:
                 if metrics is not None and runtime is None:
                     beside.enter_context(MetricsEndpoint(metrics, registry.names if registry else []).listening(client))
+                gc.freeze()  # or the page of a long run would spend a third of its time walking what was imported
                 await _Server(config, runtime).serve()
 
     run_process(main())

@@ -18,8 +18,10 @@ class Sessions:
         # Stretched, so that a stolen cookie is a poor means of guessing the token.
         self._key = hashlib.pbkdf2_hmac("sha256", token.encode(errors="replace"), b"flarestep inspector", 100_000)
 
-    def begin(self) -> str:
-        claim = f"{wall_clock() + SESSION_MILLIS}-{secrets.token_hex(16)}"
+    def begin(self, earlier: str) -> str:
+        """A browser that signs in again keeps its name, so that the forms in its other tabs still count."""
+        name = _name_in(earlier) if self.is_live(earlier) else secrets.token_hex(16)
+        claim = f"{wall_clock() + SESSION_MILLIS}-{name}"
         return f"{claim}.{self._sign('session', claim)}"
 
     def is_live(self, session: str) -> bool:
@@ -28,10 +30,14 @@ class Sessions:
 
     def form_key(self, session: str) -> str:
         """What each form carries, to show that it came from one of this session's pages."""
-        return self._sign("form", session)
+        return self._sign("form", _name_in(session))
 
     def _sign(self, purpose: str, text: str) -> str:
         return hmac.digest(self._key, f"{purpose}:{text}".encode(errors="replace"), "sha256").hex()
+
+
+def _name_in(session: str) -> str:
+    return session.partition(".")[0].partition("-")[2]
 
 
 def cookie_name(request: Request) -> str:

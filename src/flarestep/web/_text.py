@@ -20,7 +20,7 @@ class Excerpt(NamedTuple):
 def relative(moment: datetime, now: datetime) -> str:
     if not (seconds := abs(now - moment) // timedelta(seconds=1)):
         return "just now"
-    length = elapsed(timedelta(seconds=seconds))
+    length = elapsed(timedelta(seconds=seconds if seconds < 120 else seconds - seconds % 60))
     return f"in {length}" if moment > now else f"{length} ago"
 
 

@@ -1,48 +1,27 @@
 """One request to the inspector, and the means to answer it."""
 
-import shlex
 import uuid
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from http import HTTPStatus
+from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
-import jinja2
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from flarestep.client._async_client import AsyncClient
-from flarestep.client.views._elapsed import elapsed
-from flarestep.client.views._wording import no_worker_for, place_of, reason_for, remedies_for
 from flarestep.core.define._registry import Registry
 from flarestep.core.values._durations import from_epoch_millis
 from flarestep.core.values._errors import InvalidInputError, NotFoundError, SendError, WorkflowError
 from flarestep.core.values._json import dumps
-from flarestep.web import _text
-from flarestep.web._answers import forms_for
+from flarestep.core.values._names import digest
+from flarestep.web._jobs import Jobs
+from flarestep.web._submissions import Submissions
+from flarestep.web._templates import TEMPLATES
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("flarestep.web"),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    auto_reload=False,
-)
-_TEMPLATES.filters.update(
-    elapsed=elapsed,
-    relative=_text.relative,
-    stamp=_text.stamp,
-    excerpt=_text.excerpt,
-    json=dumps,
-    commas="{:,}".format,
-    place=place_of,
-    reason=reason_for,
-    remedies=remedies_for,
-    answer_forms=forms_for,
-    no_worker=no_worker_for,
-    shell=shlex.join,
-)
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -50,9 +29,14 @@ class Visit:
     request: Request
     client: AsyncClient
     registry: Registry | None
+    submissions: Submissions
+    jobs: Jobs
     form_key: str = ""
     """Empty until the visitor is known to have signed in."""
     form: dict[str, str] = field(default_factory=dict)
+    form_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """Tells the forms on the page that is being made from those on any other."""
+    _refresh: str = ""
 
     @property
     def base(self) -> str:
@@ -63,7 +47,7 @@ class Visit:
         """This page and its query, relative to the inspector."""
         scope = self.request.scope
         page, query = scope["path"].rpartition("/")[2], scope["query_string"].decode(errors="replace")
-        return f"{quote(page)}?{query}" if query else quote(page)
+        return f"{quote(page)}?{quote(query, safe='%=&+/:,')}" if query else quote(page)
 
     @property
     def now(self) -> datetime:
@@ -79,9 +63,29 @@ class Visit:
     def redirect(self, path: str = "", /, **query: object) -> Response:
         return RedirectResponse(self.url(path, **query), 303)
 
+    def keep_current(self, seconds: int | None, path: str = "", /, **query: object) -> None:
+        """Have the browser load this address after a while. The pages have no scripts, so that is how they update."""
+        if seconds is not None and not self.param("still"):
+            self._refresh = f"{seconds}; url={self.url(path, **query)}"
+
+    async def once(self, perform: Callable[[], Coroutine[Any, Any, str]]) -> str:
+        if "form_id" not in self.form:
+            return await perform()
+        return await self.submissions.once(digest(self.here, dumps(self.form)), perform)
+
     def render(self, template: str, status_code: int = 200, /, **values: Any) -> Response:
-        common = {"url": self.url, "now": self.now, "form_key": self.form_key, "form_id": uuid.uuid4().hex}
-        return HTMLResponse(_TEMPLATES.get_template(template).render(common | values), status_code)
+        query = {name: value for name, value in self.request.query_params.items() if name not in ("did", "still")}
+        page = self.here.partition("?")[0]
+        common = {
+            "url": self.url,
+            "now": self.now,
+            "form_key": self.form_key,
+            "form_id": self.form_id,
+            "is_live": bool(self._refresh),
+            "this_page": lambda **more: self.url(page, **query | more),
+        }
+        headers = {"Refresh": self._refresh} if self._refresh else None
+        return HTMLResponse(TEMPLATES.get_template(template).render(common | values), status_code, headers)
 
 
 def status_code_of(error: WorkflowError) -> int:
@@ -89,4 +93,14 @@ def status_code_of(error: WorkflowError) -> int:
         return 404
     if isinstance(error, InvalidInputError):
         return 400
-    return error.status_code if isinstance(error, SendError) and error.status_code in (409, 501, 503) else 502
+    return error.status_code if isinstance(error, SendError) and error.status_code in (409, 423, 501, 503) else 502
+
+
+async def if_supported(request: Awaitable[T]) -> T | None:
+    """None from a backend that has no index of its runs."""
+    try:
+        return await request
+    except SendError as error:
+        if error.status_code != HTTPStatus.NOT_IMPLEMENTED:
+            raise
+    return None

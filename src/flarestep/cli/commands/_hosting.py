@@ -174,6 +174,8 @@ def serve(
     if settings and not work:
         raise InvalidInputError(f"--{next(iter(settings)).replace('_', '-')} applies only with --work. Add that.")
     given = os.environ.get("FLARESTEP_TOKEN", "").strip()
+    if not given and backend.scheme in ("http", "https"):
+        raise InvalidInputError(f"{backend} answers only with its token. Set FLARESTEP_TOKEN to that.")
     token = check_token(given or secrets.token_urlsafe(24))
     address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     terminal.record({"address": address, "url": str(backend), "token": None if given else token})

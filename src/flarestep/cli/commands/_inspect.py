@@ -1,6 +1,5 @@
 """`flarestep show` and `result`."""
 
-import dataclasses
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -8,12 +7,15 @@ from typer import Exit, Option
 
 from flarestep.cli._backend import Backend
 from flarestep.cli._options import AsJson, RunId, Timeout, Url, WorkflowName
+from flarestep.cli._run_view import calls_record, print_run
 from flarestep.cli._terminal import Terminal
-from flarestep.cli._views import history_record, print_run, report_outcome, status_record
+from flarestep.cli._views import history_record, report_outcome, status_record
 from flarestep.cli.commands._finding import list_runs as list_runs
 from flarestep.client._sync import Run
+from flarestep.client.views._run import RunView
 from flarestep.core.model._status import RunFailedError, StepBlockedError
-from flarestep.core.values._durations import to_millis
+from flarestep.core.values._durations import from_epoch_millis, to_millis, wall_clock
+from flarestep.core.values._errors import WorkflowError
 
 
 def show_run(
@@ -26,11 +28,16 @@ def show_run(
     terminal, backend = Terminal(as_json), Backend(url)
     with backend.connect() as client:
         run = client.get(workflow, run_id)
-        status, history = run.status(), run.history()
-    if history.envelope:  # a run can be reached by its instance id under any workflow's name
-        status = dataclasses.replace(status, workflow=history.envelope.name)
-    terminal.record(status_record(backend, status) | history_record(history, status))
-    print_run(terminal, backend, status, history, full=full)
+        view = RunView(run.status(), run.history(), from_epoch_millis(wall_clock()))
+        children = {}
+        for child in view.children_to_ask([]):
+            with suppress(WorkflowError):  # it then keeps the state that its parent last saw
+                children[child] = client.get(*child).status()
+    view.learn(children)
+    terminal.record(
+        status_record(backend, view.status) | history_record(view.history, view.status) | calls_record(view)
+    )
+    print_run(terminal, backend, view, full=full)
 
 
 def result(

@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple, TypeAlias
 
 from flarestep.core.model._holds import Hold
-from flarestep.core.model._keys import Role, StepKey
+from flarestep.core.model._keys import Role, StepKey, unescape
 from flarestep.core.model._status import RunStatus, State
 
 Resumption: TypeAlias = Literal["resumed", "looking", "running", "unchanged"]
@@ -19,6 +19,16 @@ RESUMPTIONS: dict[Resumption, str] = {
 }
 WOKEN = "The run has been woken, and waits for a worker to look again."
 
+PENDING: dict[str, tuple[str, str]] = {
+    "pause": ("pausing", "It has been asked to pause, and does so once the steps under way have ended."),
+    "cancel": (
+        "cancelling",
+        "It has been cancelled. It ends once the steps under way have ended and its undos have run.",
+    ),
+    "undo": ("undoing", "It has failed or was cancelled, and ends once its undos have run."),
+}
+"""What a run that is on its way to another state is called, and what that means."""
+
 _OPTIONS = {"done": ("--done", "RESULT_JSON"), "not-done": ("--not-done",), "keep": ("--keep",)}
 _OF_THE_RUN: dict[str | None, str] = {Role.WORKFLOW: "the workflow's own code", Role.PAYLOAD: "the run's payload"}
 
@@ -31,9 +41,17 @@ class Remedy(NamedTuple):
     """Of a command line, after `flarestep`."""
 
 
+def count_of(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def name_of_step(stored: str) -> str:
+    return unescape(StepKey.parse(stored).path) or stored
+
+
 def place_of(hold: Hold) -> str:
     key = StepKey.parse(hold.step)
-    return f'step "{hold.step}"' if key.path else _OF_THE_RUN.get(key.role, "the run")
+    return f'step "{unescape(hold.step)}"' if key.path else _OF_THE_RUN.get(key.role, "the run")
 
 
 def reason_for(hold: Hold) -> str:
@@ -66,6 +84,13 @@ def no_worker_for(status: RunStatus) -> str:
         f'The run is overdue, and no live worker has the workflow "{status.workflow}". Start one that has it. '
         "If the workflow was renamed or removed, deploy it again under this name, or cancel the run."
     )
+
+
+def why_no_answer(status: RunStatus) -> str:
+    """For a hold that blocks, and takes no answer just now."""
+    if status.state is State.PAUSED:
+        return "Resume the run to answer."
+    return WOKEN if status.state is State.QUEUED else "An answer is on its way to the run."
 
 
 def resumption_of(before: RunStatus) -> Resumption:

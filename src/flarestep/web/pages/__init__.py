@@ -1,0 +1,1 @@
+"""The inspector's pages, and what their buttons do."""
