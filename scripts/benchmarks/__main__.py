@@ -12,7 +12,7 @@ from scripts.benchmarks._options import Options
 from scripts.environment import ROOT, enter_environment
 
 _SUITES = ["peers", "worker", "scale", "wide", "startup"]
-_ON_REQUEST = ["postgres", "pages", "conversation"]  # Each takes minutes.
+_ON_REQUEST = ["postgres", "pages", "conversation", "encryption"]  # Each takes minutes.
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from flarestep.client.cloudflare._closing import errand_id
 from flarestep.client.cloudflare._marks import ALL_UNDONE, SUPERSEDED, steps_used_at
 from flarestep.client.cloudflare._step_log import StepLog
 from flarestep.client.cloudflare._wording import ROLLBACK_MISSING
-from flarestep.core.model._answers import LOOK_AGAIN
+from flarestep.core.model._answers import LOOK_AGAIN, is_nudge
 from flarestep.core.model._envelope import Envelope, RunAddress
 from flarestep.core.model._failure import Failure, cancelled_with, undo_missing
 from flarestep.core.model._holds import Hold, explanations_among, hold_at
@@ -29,7 +29,7 @@ from flarestep.core.values._durations import to_epoch_millis, wall_clock
 from flarestep.core.values._errors import InvalidInputError, SendError, WorkflowError, conflict
 from flarestep.core.values._json import dumps, loads, unwrap_exact, wrap_exact
 from flarestep.core.values._names import child_event_type, to_cloudflare_name
-from flarestep.core.values._sealed import SealedError, is_sealed, unreadable
+from flarestep.core.values._sealed import KEYS_VARIABLE, SealedError, is_sealed, unreadable
 
 if TYPE_CHECKING:
     from flarestep.client.cloudflare._sealing import InstanceSeal
@@ -147,6 +147,8 @@ def event_payload(event: Event) -> str:
 
 class InstanceAdapter(ABC):
     keys: "Keyring | None" = None
+    _has_met_sealed = False
+    """Cloudflare keeps no note that a Workflow is encrypted, so a client with no key can learn that only from a run."""
 
     @abstractmethod
     async def _create(self, envelopes: Sequence[Envelope]) -> list[bool | WorkflowError]:
@@ -178,6 +180,8 @@ class InstanceAdapter(ABC):
         return InstanceSeal(self.keys, run.instance_id)
 
     async def _sealed(self, run: RunAddress, event_type: str, event: Event) -> Event:
+        if self._has_met_sealed and not is_nudge(event_type, event.json):
+            raise _lacks_keys()
         return event if (seal := self._seal_of(run)) is None else await seal.seal_event(event_type, event)
 
     async def _describe(
@@ -185,11 +189,14 @@ class InstanceAdapter(ABC):
     ) -> Instance:
         if (seal := self._seal_of(run)) is not None:
             params = await seal.open_all(facts, log, params, self.now())
-        return describe_instance(run, facts, log, params, self.now(), complete=complete)
+        found = describe_instance(run, facts, log, params, self.now(), complete=complete)
+        if seal is None and (envelope := found.history.envelope) is not None and is_sealed(envelope.payload_json):
+            self._has_met_sealed = True
+        return found
 
     async def create(self, envelopes: Sequence[Envelope]) -> list[bool | WorkflowError]:
         if self.keys is None:
-            return await self._create(envelopes)
+            return [_lacks_keys()] * len(envelopes) if self._has_met_sealed else await self._create(envelopes)
         from flarestep.client.cloudflare._sealing import create_sealed
 
         return await create_sealed(self.keys, envelopes, self._create)
@@ -320,6 +327,12 @@ class InstanceAdapter(ABC):
                     await self._change(run, "resume")
             raise
         await self._change(run, "restart")
+
+
+def _lacks_keys() -> SealedError:
+    return SealedError(
+        f"Runs here are encrypted, and this client has no key, so it has sent nothing. Set {KEYS_VARIABLE}."
+    )
 
 
 def retry_point_of(run: RunAddress, instance: Instance) -> str:
