@@ -20,6 +20,7 @@ _HEAVY = (
     "tests/docs/",
     "tests/cli/test_init.py",
     "tests/tracing/",
+    "tests/encryption/",
 )
 _QUICK = ("tests/conformance/", "tests/core/", "tests/pipelines/", "tests/protocol/", "tests/stores/conformance/")
 _SLOW_BACKENDS = {"workerd", "sqlite", "file", "redis", "postgres"}

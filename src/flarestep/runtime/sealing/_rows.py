@@ -55,13 +55,13 @@ class RunSeal:
     def seal_step(self, row: StepRow) -> StepRow:
         return row._replace(data=self._seal.seal(row.data, f"{self._salt} {row.key}")) if row.data else row
 
-    def open_step(self, row: StepRow, event_type: str | None = None) -> StepRow:
+    def open_step(self, row: StepRow) -> StepRow:
         if not row.data:
             return row
         is_wait = row.key.startswith("wait:")
         text = self._seal.open(row.data, f"{self._salt} {row.key}", is_record=not is_wait)
         # A store moves an event into its wait as it is, and the worker may have died before it sealed that anew.
-        return row._replace(data=self._open_event(row.data, event_type) if is_wait and text == ALTERED else text)
+        return row._replace(data=self._open_event(row.data)[1] if is_wait and text == ALTERED else text)
 
     def open_steps(self, rows: Sequence[StepRow]) -> list[StepRow]:
         return [self.open_step(row) for row in rows]
@@ -70,11 +70,20 @@ class RunSeal:
         """It is not bound to a generation, since one that is unread goes on to the next."""
         return data if self._seal.writes_clear else self._seal.seal(f"{event_type}\n{data}", "event")
 
-    def _open_event(self, sealed: str, event_type: str | None) -> str:
-        if is_sealed(text := self._seal.open(sealed, "event")):
-            return text
+    def _open_event(self, sealed: str) -> tuple[str | None, str]:
+        """The type that it was sent with, if that is known, and its data."""
+        if is_sealed(text := self._seal.open(sealed, "event")) or not is_sealed(sealed):
+            return None, text
         sent_as, _, data = text.partition("\n")
-        return data if event_type in (None, sent_as) else ALTERED
+        return sent_as, data
+
+    def open_taken(self, wait: StepRow, event_type: str) -> tuple[StepRow, StepRow | None]:
+        """The row of a wait that has just got an event, and the row to store, which binds the event to that wait."""
+        sent_as, data = self._open_event(wait.data or "")
+        if sent_as not in (None, event_type):  # only now can that be seen, so it is noted for the next lease
+            return wait._replace(data=ALTERED), wait._replace(data=f"{ALTERED} {wait.data}")
+        row = self.open_step(wait) if data == ALTERED else wait._replace(data=data)  # it may be bound already
+        return row, None if is_sealed(row.data) else self.seal_step(row)
 
     def seal_held(self, held: Sequence[EventRow]) -> list[EventRow]:
         return [event._replace(data=self.seal_event(event.type, event.data)) for event in held]

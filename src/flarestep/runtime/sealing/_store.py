@@ -5,7 +5,6 @@ from typing import Any
 
 from flarestep.core.model._status import RunFilter, State, StepWindow
 from flarestep.core.sealing._keyring import Keyring
-from flarestep.core.values._sealed import is_sealed
 from flarestep.runtime._database import database_of
 from flarestep.runtime._store import (
     DEFAULT_RETENTION,
@@ -117,10 +116,10 @@ class SealedStore(SealedProducer):
 
     async def take_event(self, lease: Lease, wait: StepRow, event_type: str) -> tuple[Signal, StepRow]:
         signal, stored = await self.inner.take_event(lease, seal_of(lease).seal_step(wait), event_type)
-        row = seal_of(lease).open_step(stored, event_type)
-        if row.progress is Progress.DONE and row.data and not is_sealed(row.data) and signal is not Signal.LOST:
-            signal = max(signal, await self.record(lease, row))  # which binds the event to its wait
-        return signal, row
+        if stored.progress is not Progress.DONE or not stored.data or signal is Signal.LOST:
+            return signal, seal_of(lease).open_step(stored)
+        row, bound = seal_of(lease).open_taken(stored, event_type)
+        return signal if bound is None else max(signal, await self.inner.record(lease, bound)), row
 
     def park(
         self,
