@@ -278,3 +278,13 @@ async def costs_of(flow, **options):
         run = await fake.client.dispatch(flow)
         await run.result()
         return fake.billed_steps(run), fake.coordinator_requests()
+
+
+@pytest.mark.parametrize(("rate", "errors"), [("1/500ms", []), ("1/5s", ["Waiting"])])
+async def test_on_cloudflare_only_a_long_wait_ends_an_attempt(rate, errors):
+    call = step("call", limit=Limit("api", rate=rate))(nothing)
+    flow = pipeline("flow").then(call).then(call.named("again"))
+    async with FakeWorkflowBinding(Registry([flow])) as fake:
+        await (run := await fake.client.dispatch(flow)).result(timeout=10)
+        log = (await fake.get((await run.status()).instance_id)).history
+    assert [each["error"]["name"] for each in log if each["type"] == "attempt_errored"] == errors

@@ -1,13 +1,24 @@
 """`retry()` on the fake binding: crashes, timers, limits and costs, which workerd has no quick way to show."""
 
 import asyncio
+import base64
 import json
 from enum import StrEnum
 from pathlib import Path
 
 import pytest
 
-from flarestep import Context, EventTimeoutError, NonRetryableError, Registry, SendError, State, pipeline, workflow
+from flarestep import (
+    Context,
+    EventTimeoutError,
+    Limit,
+    NonRetryableError,
+    Registry,
+    SendError,
+    State,
+    pipeline,
+    workflow,
+)
 from flarestep.client.cloudflare._closing import is_errand_id
 from flarestep.core.define._awaited import awaited_types, computes_a_type
 from flarestep.testing import FakeWorkflowBinding
@@ -57,8 +68,16 @@ async def timed(ctx: Context) -> None:
     await asyncio.gather(sleeping(), waiting(), ctx.step("ship", ctx.env.shop.ship))
 
 
+@workflow("limited", limit=Limit("one", concurrency=1))
+async def limited(ctx: Context) -> None:
+    await ctx.publish("began")
+    await ctx.step("ship", ctx.env.shop.ship)
+    await ctx.publish("shipped")
+    await ctx.wait_for_event("go", timeout="1d")
+
+
 def serving(shop, **options):
-    return FakeWorkflowBinding(Registry([order, bare, timed]), env={"shop": shop}, **options)
+    return FakeWorkflowBinding(Registry([order, bare, timed, limited]), env={"shop": shop}, **options)
 
 
 @pytest.fixture(autouse=True)
@@ -159,6 +178,43 @@ async def test_a_retry_that_cloudflare_drops_can_be_asked_for_again(monkeypatch)
         assert raised.value.retryable
         await run.retry()
         await run.result(timeout=10)
+
+
+async def test_a_retry_that_has_to_queue_says_so_and_takes_effect_later():
+    async with serving(shop := Shop()) as fake:
+        run, shop.is_open = await failed(fake), True
+        with fake.at_capacity(), pytest.raises(SendError, match="is queued") as raised:
+            await run.retry()
+        assert raised.value.retryable
+        await fake.advance("1m")
+        assert (await run.status()).state is State.COMPLETE
+
+
+async def test_encrypted_events_outlast_a_retry():
+    keys = {"FLARESTEP_ENCRYPTION_KEYS": base64.b64encode(bytes(32)).decode()}
+    async with FakeWorkflowBinding(Registry([order]), env={"shop": (shop := Shop()), **keys}) as fake:
+        run = await fake.client.dispatch(order)
+        for kind, value in (("job", 4111111111), ("job", 2), ("go", None)):
+            await run.send_event(kind, value)
+        await fake.settle()
+        shop.is_open = True
+        await run.retry()
+        assert await run.result(timeout=10) == [4111111111, 2]
+        assert "4111111111" not in repr([(each.slots, each.history) for each in fake._instances.values()])
+
+
+async def test_a_retried_run_waits_for_its_permit_and_repeats_no_item_of_its_stream():
+    async with serving(shop := Shop()) as fake:
+        run, shop.is_open = await failed(fake, limited), True
+        other = await fake.client.dispatch(limited)
+        await fake.advance("1m")
+        await run.retry()
+        await fake.advance("1m")
+        assert shop.calls == ["ship"]
+        for each in (other, run):
+            await each.send_event("go")
+            await each.result(timeout=100)
+        assert [item.value async for item in run.stream()] == ["began", "shipped"]
 
 
 async def test_a_run_that_the_first_release_began_can_be_retried_if_it_fails_now(tmp_path, monkeypatch):

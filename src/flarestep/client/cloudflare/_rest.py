@@ -20,18 +20,17 @@ from flarestep.client.cloudflare._allowance import allowance_of
 from flarestep.client.cloudflare._closing import is_errand_id
 from flarestep.client.cloudflare._instances import Change, Instance, InstanceAdapter
 from flarestep.client.cloudflare._listing import LARGEST_PAGE, Listing
-from flarestep.client.cloudflare._marks import split_receipt, without_occurrence
+from flarestep.client.cloudflare._rest_steps import KINDS, decoded, explains_a_block, is_cut, log_step
 from flarestep.client.cloudflare._step_log import StepLog
 from flarestep.client.cloudflare._wording import refusal_in
 from flarestep.core.model._envelope import Envelope, RunAddress
-from flarestep.core.model._keys import Role, StepKey
 from flarestep.core.model._refusals import has_ended, no_such_run
-from flarestep.core.model._status import RunFilter, RunPage, RunStatus, State, StepKind
-from flarestep.core.model._wire import read_error, read_time
+from flarestep.core.model._status import RunFilter, RunPage, RunStatus, State
+from flarestep.core.model._wire import read_time
 from flarestep.core.ports import Event
 from flarestep.core.values._durations import Duration, to_iso
 from flarestep.core.values._errors import InvalidInputError, NotFoundError, SendError, WorkflowError, unsupported
-from flarestep.core.values._json import dumps, is_wrapped, loads, unwrap_exact
+from flarestep.core.values._json import dumps
 from flarestep.core.values._names import MAX_WORKFLOW_NAME_LENGTH, to_cloudflare_name
 from flarestep.core.values._retry import Retry
 
@@ -45,7 +44,6 @@ _CLOSING_SECONDS = (0.05, 0.25, 0.5, 1, 2, 4, 8, 0)
 _REREAD_SECONDS = 60.0
 _POLLS_REMEMBERED = 10_000
 _OTHER_ROUTES = ("batch", "terminate", "terminateAll", ".", "..")  # in the place of an id, these address no instance
-_KINDS: dict[str, StepKind] = {"step": "step", "rollback": "undo", "sleep": "sleep", "waitForEvent": "wait"}
 _STATUS_WORDS = {State.FAILED: "errored", State.CANCELLED: "terminated"} | {
     state: state.value for state in (State.QUEUED, State.RUNNING, State.WAITING, State.PAUSED, State.COMPLETE)
 }
@@ -174,18 +172,18 @@ class RestAdapter(InstanceAdapter):
         facts = await (self._poll(run) if wait_seconds else self._details(run))
         log, is_finished = StepLog(), State.read(facts.get("status")).finished
         with self._http.reading():
-            entries = [entry for entry in facts.get("steps") or () if entry.get("type") in _KINDS]
+            entries = [entry for entry in facts.get("steps") or () if entry.get("type") in KINDS]
             complete = isinstance(facts.get("steps"), list) and len(facts["steps"]) >= facts.get("step_count", 0)
-            cut = [entry for entry in entries if _is_cut(entry)]
-            wanted = [entry for entry in cut if every_step or (not is_finished and _explains_a_block(entry))]
+            cut = [entry for entry in entries if is_cut(entry)]
+            wanted = [entry for entry in cut if every_step or (not is_finished and explains_a_block(entry))]
             for entry in cut:
                 entry["output"] = None
         for first in range(0, len(wanted), _OUTPUTS_AT_ONCE):
             await asyncio.gather(*(self._fetch_output(run, each) for each in wanted[first : first + _OUTPUTS_AT_ONCE]))
         with self._http.reading():
             for entry in entries:
-                _log_step(log, entry)
-            facts["output"] = _decoded(facts.get("output"))
+                log_step(log, entry)
+            facts["output"] = decoded(facts.get("output"))
             complete = complete and all(entry["output"] is not None for entry in cut)
             found = await self._describe(run, facts, log, facts.get("params"), complete=complete)
         if found.status.settled:  # the next wait for it starts afresh
@@ -349,58 +347,5 @@ def _is_duplicate(reply: Reply) -> bool:
     return bool(codes) and refusal_in(reason, codes) == "duplicate"
 
 
-def _decoded(value: Any) -> Any:
-    """The API's schema gives outputs as text, and its examples as values."""
-    with suppress(ValueError):
-        return loads(value) if isinstance(value, str) else value
-    return value
-
-
 def _has_ended(facts: dict[str, Any]) -> bool:
     return State.read(facts.get("status")).finished
-
-
-def _is_cut(entry: dict[str, Any]) -> bool:
-    """A long output is cut short, not always with a mark. What is left of it is no longer JSON."""
-    output = entry.get("output")
-    return entry["type"] in ("step", "waitForEvent") and isinstance(output, str) and _decoded(output) is output
-
-
-def _explains_a_block(entry: dict[str, Any]) -> bool:
-    return StepKey.parse(without_occurrence(entry["name"])).role == Role.WHY
-
-
-def _log_step(log: StepLog, entry: dict[str, Any]) -> None:
-    if entry["type"] == "rollback" and log.has_just_been_retried:
-        return
-    if (step := log.entry(_KINDS[entry["type"]], entry["name"], entry.get("config"))) is None:
-        errors = [attempt["error"] for attempt in entry.get("attempts") or () if attempt.get("error")]
-        log.note_claim(entry["name"], errors[-1] if errors and not entry.get("success") else None, _record_in(entry))
-        return
-    step.started_at = step.started_at or read_time(entry.get("start"))
-    if step.kind in ("sleep", "wait"):
-        if entry.get("finished") or entry.get("error"):
-            step.state, step.ended_at = "failed" if entry.get("error") else "complete", read_time(entry.get("end"))
-        elif step.kind == "sleep":
-            step.wake_at = read_time(entry.get("end"))
-        if entry.get("output") is not None:
-            step.output_json = unwrap_exact(payload := _decoded(entry["output"]))
-            step.event_id = split_receipt(str(payload["id"]))[1] if is_wrapped(payload) and "id" in payload else None
-        return
-    attempts = entry.get("attempts") or []
-    step.attempts, step.ended_at = len(attempts), read_time(entry.get("end"))
-    step.error = read_error(attempts[-1].get("error")) if attempts else None
-    for attempt in attempts:
-        log.note_failed_attempt(step, read_error(attempt.get("error")), read_time(attempt.get("end")))
-    if entry.get("success") is None:
-        step.state = "waiting" if step.error else "running"
-        return
-    step.state = "complete" if entry["success"] else "failed"
-    if (record := _record_in(entry)) is not None:
-        step.absorb(record)
-
-
-def _record_in(entry: dict[str, Any]) -> str | None:
-    if not (entry.get("success") and isinstance(output := entry.get("output"), str)):
-        return None
-    return output if output.startswith("{") else str(_decoded(output))
