@@ -7,7 +7,7 @@ import pytest
 from flarestep import SendError
 from flarestep.client.cloudflare._marks import SUPERSEDED
 from flarestep.core.values._json import wrap_exact
-from tests.client.rest_translator import failure, success
+from tests.client.rest_translator import failure, success, whole_output
 from tests.client.test_rest import THEN, api, instance, rest, step  # noqa: F401
 
 LATER = "2099-01-01T00:00:00Z"
@@ -53,6 +53,14 @@ def test_the_rollback_of_a_failure_that_has_been_retried_is_not_taken_for_a_canc
     assert [each.kind for each in run.history().steps] == ["step"] * 3
     run.cancel()
     assert api.seen[-1].json["status"] == "terminate"
+
+
+def test_a_run_with_no_retry_point_is_refused_for_good_though_its_outputs_are_cut(rest, api):  # noqa: F811
+    failed = instance("errored", step("ship") | {"output": '{"v":1,"at":1,"val'})
+    api.faults += [failed, failed, whole_output('{"v":1,"at":1,"value":1}')]
+    with pytest.raises(SendError, match="previous version") as raised:
+        rest.get("a", "wf_1").retry()
+    assert not raised.value.retryable
 
 
 def test_a_wait_shows_the_event_that_was_kept_for_it(rest, api):  # noqa: F811

@@ -297,6 +297,8 @@ class InstanceAdapter(ABC):
 
         An *errand* does: an instance whose id follows from the failure, so that Cloudflare starts it only once.
         """
+        if instance.retry_point is None and instance.status.state is State.FAILED and not instance.history.complete:
+            instance = await self._look(run, every_step=True)  # to tell why
         point, target = retry_point_of(run, instance), run._replace(workflow=instance.status.workflow)
         params = dumps({"name": "@retry", "payload": [*target, point]})  # which no version takes for a workflow's
         for number in count(1):  # the next is needed only if this one has come to grief
