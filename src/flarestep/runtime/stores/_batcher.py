@@ -17,10 +17,10 @@ _PATIENT_TURNS = 3
 
 
 class Lane(Generic[Call]):
-    __slots__ = ("busy", "calls", "futures", "loop", "was_shared")
+    __slots__ = ("busy", "calls", "flush", "futures", "loop", "was_shared")
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loop = loop
+    def __init__(self, loop: asyncio.AbstractEventLoop, flush: Callable[..., None]) -> None:
+        self.loop, self.flush = loop, flush
         self.calls: list[Call] = []
         self.futures: list[Reply] = []
         self.busy = False
@@ -56,7 +56,7 @@ class Batcher(ForkAware, Generic[Call]):
         loop = asyncio.get_running_loop()
         lane: Lane[Call] | None = getattr(self._local, "lane", None)
         if lane is None or lane.loop is not loop:
-            lane = self._local.lane = Lane(loop)
+            lane = self._local.lane = Lane(loop, self._flush)
         future = Reply(loop=loop)
         lane.calls.append(call)
         lane.futures.append(future)
@@ -88,10 +88,10 @@ class Batcher(ForkAware, Generic[Call]):
         except Exception as error:  # left to the loop's handler, it would strand this lane's callers for ever
             results = [error] * len(calls)
         if results is not None:
-            self._deliver(lane, futures, results)
+            settle(futures, results, lane)
 
     def _hand_over(self, lane: Lane[Call], calls: list[Call], futures: list[Reply]) -> bool:
-        """Have the batch done, and then call `_deliver` on its loop. False if the store is closed."""
+        """Have the batch done, and then call `settle` on its loop. False if the store is closed."""
         with self._starting:
             if self._closed:
                 return False
@@ -110,17 +110,11 @@ class Batcher(ForkAware, Generic[Call]):
             except Exception as error:
                 results = [error] * len(calls)
             with suppress(RuntimeError):  # the loop has closed
-                lane.loop.call_soon_threadsafe(self._deliver, lane, futures, results)
-
-    def _deliver(self, lane: Lane[Call], futures: list[Reply], results: Sequence[Any]) -> None:
-        settle(futures, results)
-        if lane.calls:
-            lane.loop.call_soon(self._flush, lane)
-        else:
-            lane.busy = False
+                lane.loop.call_soon_threadsafe(settle, futures, results, lane)
 
 
-def settle(futures: Sequence[Reply], results: Sequence[Any]) -> None:
+def settle(futures: Sequence[Reply], results: Sequence[Any], lane: Lane[Any] | None = None) -> None:
+    """Answer calls on their loop, and let the lane that they came from send its next batch."""
     for future, result in zip(futures, results, strict=True):
         if future.done():
             continue
@@ -130,6 +124,10 @@ def settle(futures: Sequence[Reply], results: Sequence[Any]) -> None:
             future.set_result(result)
     for future in futures:  # cancelled ones too
         future.tell_observer()
+    if lane is not None and lane.calls:
+        lane.loop.call_soon(lane.flush, lane)
+    elif lane is not None:
+        lane.busy = False
 
 
 def _may_have_more(loop: asyncio.AbstractEventLoop) -> bool:

@@ -200,4 +200,4 @@ class Scripted(Batcher[tuple[Any, ...]]):
                     assert flight.error is not None
                     decided.append((future, client.server.translate(flight.error)))
             futures, answers = [future for future, _ in decided], [answer for _, answer in decided]
-        self._deliver(lane, futures, answers)
+        settle(futures, answers, lane)
