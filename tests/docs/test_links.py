@@ -42,3 +42,8 @@ def test_a_broken_link_is_found(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("# A `b`, c\n```sh\n# comment\n```\n[1](#a-b-c) [2](#comment) [3](gone.md) [`4`](page.md#a-b)\n")
     assert broken_links(page) == ["page.md#comment", "gone.md", "page.md#a-b"]
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    assert set(PAGES) - {target for target, _ in links_of(index)} == {index, ROOT / "README.md"}
