@@ -137,3 +137,7 @@ async def test_a_step_may_have_a_longer_timeout_than_cloudflare_allows(on_local_
     await backend.until_noted(run, "began")
     await backend.write(run, "open")
     assert await run.result(timeout=30) == 1
+
+
+async def test_a_steps_validator_is_built_when_the_worker_is_imported(on_workerd):
+    assert await (await on_workerd.start("engine/prepared")).result(timeout=60) is True

@@ -1,6 +1,7 @@
 """`on_failure` and `on_blocked`, on the sandbox and on the fake binding. tests/conformance has the other backends."""
 
 import asyncio
+import base64
 from itertools import count
 
 import pytest
@@ -8,6 +9,7 @@ from pydantic import BaseModel
 
 from flarestep import (
     Context,
+    Debounce,
     InvalidInputError,
     NonRetryableError,
     Registry,
@@ -321,3 +323,25 @@ async def test_an_alert_is_not_lost_if_the_run_is_retried_before_it_looks(fake):
     start()
     await fake.advance("11m")
     assert ((await run.status()).state, told()) == (State.WAITING, [("flaky", "TimeoutError")])
+
+
+async def test_with_encryption_an_alert_is_sealed_like_any_payload(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLARESTEP_ENCRYPTION_KEYS", base64.b64encode(bytes(range(32))).decode())
+    async with Runtime(alerting(order), f"sqlite:///{tmp_path}/runs.db") as runtime:
+        await runtime.client.dispatch(order, "plain")
+        await runtime.process_ready()
+        stored = b"".join(file.read_bytes() for file in tmp_path.glob("runs.db*") if file.is_file())
+    assert ([each.error.message for each in seen], b"declined" in stored, b"alert" in stored) == (
+        ["declined"],
+        False,
+        True,
+    )
+
+
+async def test_a_debounced_alert_comes_once_for_each_cause(host):
+    calm = workflow("alert", debounce=Debounce("1m", key=lambda status: status.cause))(alert.fn)
+    await host.deploy(alerting(order, alert=calm))
+    for how in ("plain", "doubt") * 3:
+        await host.client.dispatch("order", how)
+    await host.advance("1h")
+    assert sorted(each.cause for each in seen) == ["NonRetryableError in pay", "unresolved at charge"]

@@ -4,9 +4,11 @@ import threading
 from collections import Counter
 from datetime import timedelta
 
+import httpx
 import pytest
 
 from flarestep import (
+    AsyncClient,
     Context,
     Done,
     InvalidInputError,
@@ -19,6 +21,7 @@ from flarestep import (
     current_step,
     workflow,
 )
+from flarestep.client import RestAdapter
 from flarestep.testing import AsyncSandbox, Sandbox
 
 ONCE = Retry(attempts=1)
@@ -260,3 +263,24 @@ async def test_it_gives_up_in_an_outage_and_a_repeat_does_the_rest(box, monkeypa
     assert (first.count("done"), first.has_given_up, first.left > 0) == (5, True, True)
     assert (await box.retry(workflow=ship)).count("done") == 35
     assert {box.env.calls["send", str(number)] for number in range(40)} == {2}
+
+
+async def test_through_the_rest_api_a_cancel_lists_without_the_states_that_it_lacks():
+    requests = []
+
+    def answer(request):
+        requests.append((request.method, request.url.path.rpartition("/instances")[2]))
+        instances = {"live": "waiting", "over": "complete"}
+        if request.url.path.endswith("/instances"):
+            wanted = request.url.params.get("status")
+            result = [{"id": id, "status": word} for id, word in instances.items() if wanted in (None, word)]
+        else:
+            result = {"status": "running", "steps": [], "params": {}}
+        return httpx.Response(200, json={"success": True, "result": result})
+
+    settings = {"account_id": "account", "token": "token", "base_url": "http://127.0.0.1/never-called"}
+    async with AsyncClient(RestAdapter(**settings, transport=httpx.MockTransport(answer))) as client:
+        assert verdicts(await client.cancel(workflow="ship")) == {"live": "done"}
+        with pytest.raises(SendError, match="cannot list blocked"):  # and not a count that leaves them out
+            await client.resume(workflow="ship")
+    assert [path for method, path in requests if method == "PATCH"] == ["/live/status"]

@@ -14,8 +14,8 @@ from flarestep.client._finding import ListOptions
 from flarestep.client.bulk._action import BulkAction
 from flarestep.core.values._errors import InvalidInputError
 
-OneWorkflow = Annotated[str | None, Argument(metavar="[WORKFLOW]", help="The workflow's name, for one run.")]
-OneId = Annotated[str | None, Argument(metavar="[ID]", help="The run's id. For many runs, pass a filter instead.")]
+OneWorkflow = Annotated[str | None, Argument(metavar="WORKFLOW", help="The workflow's name, for one run.")]
+OneId = Annotated[str | None, Argument(metavar="ID", help="The run's id. For many runs, pass a filter instead.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="With a filter, go ahead without asking.")]
 DryRun = Annotated[bool, Option("--dry-run", help="With a filter, list the runs and change nothing.")]
 

@@ -151,7 +151,7 @@ def resolve(
     where: ListOptions,
     name: OneWorkflow = None,
     run_id: OneId = None,
-    step: Annotated[str | None, Argument(metavar="[STEP]", help="The blocked step, as `show` names it.")] = None,
+    step: Annotated[str | None, Argument(metavar="STEP", help="The blocked step, as `show` names it.")] = None,
     step_of_many: Annotated[str | None, Option("--step", metavar="STEP", help="With a filter, the step.")] = None,
     checked_until: Annotated[
         str | None,

@@ -41,7 +41,8 @@ async def charge(_how: str) -> int:
 
 async def time_out() -> None:
     await note("fire")
-    raise TimeoutError
+    if not await count("mended"):
+        raise TimeoutError
 
 
 async def look_up() -> None:
@@ -50,10 +51,12 @@ async def look_up() -> None:
         raise KeyError("plan")
 
 
-@workflow("second/alerts/order", step_retry=ONCE)
+@workflow("second/alerts/order", step_retry=ONCE, retention="2 days", dead_letter_retention="3 days")
 async def order(ctx: Context, how: str):
     if how == "in doubt":
         return await ctx.step("charge", time_out, side_effect=True, claim_ttl=0)
+    if how == "flaky":
+        return await ctx.step("call", time_out)
     if how == "bug":
         return await ctx.step("look up", look_up)
     if how == "endless":

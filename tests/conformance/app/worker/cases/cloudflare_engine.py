@@ -8,6 +8,7 @@ from cases.common import QUICK, checkpoint
 from cases.journal import count, gate, has, mark, note
 from flarestep import Context, NonRetryableError, Retry, current_step, workflow
 from flarestep.cloudflare.engine._journal import Journal
+from flarestep.core.values import _signatures
 
 _cut_short = {}
 _read_past = Journal._read_past
@@ -147,3 +148,11 @@ async def long_step(ctx: Context):
         return current_step().attempt
 
     return await ctx.step("slow", slow, timeout="3 hours", side_effect=True, undo=lambda _: None)
+
+
+async def never_called() -> list[int]: ...
+
+
+@workflow("engine/prepared")
+async def prepared(ctx: Context):
+    return never_called in _signatures._bodies or await ctx.step("never", never_called)
