@@ -345,3 +345,17 @@ async def test_a_debounced_alert_comes_once_for_each_cause(host):
         await host.client.dispatch("order", how)
     await host.advance("1h")
     assert sorted(each.cause for each in seen) == ["NonRetryableError in pay", "unresolved at charge"]
+
+
+@pytest.mark.parametrize(("size", "kept"), [(10, 30), (3_900, 0)])
+async def test_an_error_keeps_its_attributes_unless_they_are_too_much_for_an_alert(host, size, kept):
+    @workflow("verbose")
+    async def verbose(ctx: Context):
+        error = NonRetryableError("no")
+        vars(error).update({f"part{number}": "é" * size for number in range(30)})
+        raise error
+
+    await host.deploy(alerting(verbose))
+    await host.client.dispatch("verbose")
+    await host.advance("1m")
+    assert [(each.error.message, len(each.error.attributes)) for each in seen] == [("no", kept)]

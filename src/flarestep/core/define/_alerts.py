@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from contextlib import suppress
 from enum import StrEnum
 from typing import Any
 
@@ -12,13 +13,15 @@ from flarestep.core.model._failure import Failure
 from flarestep.core.model._holds import Hold
 from flarestep.core.model._status import RunStatus, State
 from flarestep.core.model.finding._causes import cause_of
-from flarestep.core.values._codec import codec_for
+from flarestep.core.values._codec import UnfitValueError, codec_for
 from flarestep.core.values._durations import from_epoch_millis
 from flarestep.core.values._errors import InvalidInputError, show
+from flarestep.core.values._json import byte_size
 from flarestep.core.values._names import digest
 
 # Whatever a run starts inherits its trace id, so that id shows how many alerts have led to a run.
 _FIRST_TRACE, _SECOND_TRACE = "alert1_", "alert2_"
+_ROOMY_BYTES = 200_000  # an envelope may hold its payload twice, escaped and encrypted
 
 
 class Certainty(StrEnum):
@@ -55,9 +58,13 @@ class Alerts:
         return alert
 
     def write(self, status: RunStatus) -> str:
-        if status.error is not None:  # what a retry needs has no bound, and is of no use to a reader
-            status = dataclasses.replace(status, error=dataclasses.replace(status.error, records=(), set_aside=()))
-        return self._codec.encode(status)[0]
+        """No error may be too much for its alert, since the run could then not end."""
+        with suppress(UnfitValueError):
+            text = self._codec.encode(dataclasses.replace(status, error=_trimmed(status.error)))[0]
+            if byte_size(text) <= _ROOMY_BYTES:
+                return text
+        brief = _trimmed(status.error, attributes={}, typed_attributes={})
+        return self._codec.encode(dataclasses.replace(status, error=brief))[0]
 
     def read(self, text: str) -> RunStatus:
         status: RunStatus = self._codec.decode(text)
@@ -101,6 +108,11 @@ class Alerts:
         return make_envelope(
             alert.name, self.write(status), now, idempotency_key=key, trace_id=trace, priority=priority
         )
+
+
+def _trimmed(error: Failure | None, **more: Any) -> Failure | None:
+    """What a retry needs has no bound, and is of no use to a reader."""
+    return error and dataclasses.replace(error, records=(), set_aside=(), undo=_trimmed(error.undo, **more), **more)
 
 
 def _name(run: Envelope, what: str, occasion: str) -> str:
