@@ -10,6 +10,7 @@ from scripts.benchmarks._report import MOST_GROWTH, Cell, Table, Target, targets
 from scripts.benchmarks._stores import fresh_store
 
 _STORES = {"sqlite": "SQLite", "redis": "Redis"}
+_LABELS = _STORES | {"postgres": "Postgres"}  # only for finding runs, since Postgres has a suite of its own
 _LONG_RUNS = {
     "map": "map, a step each",
     "map-sleep": "map, a sleep each",
@@ -19,7 +20,8 @@ _LONG_RUNS = {
 
 
 def tables(options: Options) -> Iterator[Table]:
-    stores, cases = options.choose(_STORES, ["sleeping", *_LONG_RUNS, "crowd", "turns", "finding"])
+    every_store, cases = options.choose(_LABELS, ["sleeping", *_LONG_RUNS, "crowd", "turns", "finding"])
+    stores = [store for store in every_store if store in _STORES]
     targets: list[Target] = []
     if "sleeping" in cases:
         yield _sleeping_table(stores, options, targets)
@@ -30,7 +32,7 @@ def tables(options: Options) -> Iterator[Table]:
     if "turns" in cases:
         yield _turns_table(stores, options, targets)
     if "finding" in cases:
-        yield _finding_table(stores, options, targets)
+        yield _finding_table(every_store, options, targets)
     yield targets_table("Targets at scale", targets)
 
 
@@ -99,7 +101,7 @@ def _finding_table(stores: list[str], options: Options, targets: list[Target]) -
     for store, crowd in product(stores, ("usual", "outage")):
         with fresh_store(store) as url:
             got = figures_from("scripts.benchmarks.finding", crowd, url, str(count))
-        measured[label := f"{_STORES[store]}, {crowd}"] = got
+        measured[label := f"{_LABELS[store]}, {crowd}"] = got
         targets.append(Target(f"{label}: the slowest request that finds runs, ms", max(got.values()), "under", 100))
     rows: list[list[Cell]] = [[name, *(got[name] for got in measured.values())] for name in measured[label]]
     note = "Median ms, with pages of 50. Usually 75% are complete. In the outage 45% have failed and 45% are queued."

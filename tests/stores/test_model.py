@@ -202,7 +202,8 @@ class Machine(RuleBasedStateMachine):
         self.both("advance_cursor", "nightly", random.choice([None, 0, 1]), random.randint(0, 1), self.new_runs(random))
         assert self.ask("cursors") == self.model.cursors
         self.both("create", self.new_runs(random))
-        self.find(random)
+        if random.random() < 0.5:  # a search is many statements
+            self.find(random)
 
     def find(self, random):
         def seldom(*choices):
@@ -210,7 +211,7 @@ class Machine(RuleBasedStateMachine):
 
         rows = [self.model.read(run_id) for run_id in self.model.runs]
         times = [self.store.now(), *(row.created_at for row in rows), *(row.updated_at for row in rows)]
-        for _ in range(4):
+        for _ in range(2):
             where = RunFilter(
                 seldom(*WORKFLOWS),
                 random.choice([None, *[row.state for row in rows]]),

@@ -10,7 +10,6 @@ from flarestep.cli._options import AsJson, RunId, Timeout, Url, WorkflowName
 from flarestep.cli._run_view import calls_record, print_run
 from flarestep.cli._terminal import Terminal
 from flarestep.cli._views import history_record, report_outcome, status_record
-from flarestep.cli.commands._finding import list_runs as list_runs
 from flarestep.client._sync import Run
 from flarestep.client.views._run import RunView
 from flarestep.core.model._status import RunFailedError, StepBlockedError

@@ -7,7 +7,7 @@ from flarestep.cloudflare.coordinator._storage import Storage
 from flarestep.cloudflare.index._entries import SHARDS, Report, Standing
 from flarestep.core.model._status import State
 from flarestep.core.sharing.index._schema import index_tables
-from flarestep.core.sharing.index._tables import add_tags, drop_tags
+from flarestep.core.sharing.index._tables import Query, add_tags, drop_tags
 from flarestep.core.values._durations import DAY, MINUTE, SECOND
 from flarestep.core.values._retention import SHORTEST_ON_CLOUDFLARE, OwnRetention
 
@@ -75,6 +75,9 @@ class Rows:
 
     def all(self, sql: str, values: Sequence[Any]) -> list[Any]:
         return list(self._storage.query(sql, values))
+
+    def all_of(self, queries: Sequence[Query]) -> list[list[Any]]:
+        return [self.all(*query) for query in queries]
 
     def find(self, instance_id: str) -> Row | None:
         return next(map(Row._make, self.all(f"{_SELECT} WHERE id = ?", (instance_id,))), None)

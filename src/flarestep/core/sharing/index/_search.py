@@ -6,14 +6,20 @@ checks the rest of the filter on the runs that it meets there.
 
 import heapq
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 from flarestep.core.model._status import RunFilter, State
 from flarestep.core.model.finding._overview import CountRow
 from flarestep.core.sharing.index._paging import FEW_RUNS, Window, span_of, window_of
-from flarestep.core.sharing.index._tables import Tables
+from flarestep.core.sharing.index._tables import Query, Tables
 from flarestep.core.values._tags import write_tags
 
+_RANGES_AT_ONCE = 20
+_NEXT_WORKFLOW = "SELECT min(workflow) FROM flarestep_runs WHERE namespace = ?1 AND workflow >"
+_WORKFLOWS = f"""WITH RECURSIVE names (name) AS (
+    {_NEXT_WORKFLOW} '' UNION ALL SELECT ({_NEXT_WORKFLOW} name) FROM names WHERE name IS NOT NULL
+) SELECT name FROM names WHERE name IS NOT NULL"""
 _TAGGED = "flarestep_tags AS tagged CROSS JOIN flarestep_runs AS run"
 _ENTRIES = "FROM flarestep_tags WHERE namespace = ? AND tag = ?"
 _HAS_TAG = (
@@ -38,47 +44,50 @@ class _Range(NamedTuple):
 
 
 def workflows(db: Tables) -> list[str]:
-    following = "SELECT min(workflow) FROM flarestep_runs WHERE namespace = ? AND workflow > ?"
-    names = [""]
-    while (name := db.all(following, (db.namespace, names[-1]))[0][0]) is not None:
-        names.append(name)
-    return names[1:]
+    return [name for (name,) in db.all(_WORKFLOWS, (db.namespace,))]
 
 
 def find_places(db: Tables, where: RunFilter, limit: int, window: Window) -> list[tuple[int, int]]:
     """The time and the sequence number of up to `limit` runs, newest first."""
     places: list[tuple[int, int]] = []
-    time, seq = window.before
-    for each in _ranges(db, where):
-        # Two queries, because SQLite would serve `(time, seq) < (?, ?)` by walking the runs of that millisecond.
-        parts = [(each.within(window), f"{each.time} DESC, {each.seq} DESC")]
-        if seq and time >= window.earliest:
-            parts.append((each.where(f"{each.time} = ? AND {each.seq} < ?", time, seq), f"{each.seq} DESC"))
-        for part, order in parts:
-            query = f"SELECT {each.time}, {each.seq} {part.rows} ORDER BY {order} LIMIT ?"
-            places = heapq.nlargest(limit, [*places, *map(tuple, db.all(query, (*part.values, limit)))])
+    ranges = _ranges(db, where)
+    while some := list(islice(ranges, _RANGES_AT_ONCE)):
+        found = db.all_of([query for each in some for query in _newest(each, limit, window)])
+        places = heapq.nlargest(limit, [*places, *(tuple(row) for rows in found for row in rows)])
         if len(places) == limit:  # nothing older can be on the page
             window = window._replace(earliest=places[-1][0])
     return places
 
 
+def _newest(runs: _Range, limit: int, window: Window) -> list[Query]:
+    """Two queries, because SQLite would serve `(time, seq) < (?, ?)` by walking the runs of that millisecond."""
+    time, seq = window.before
+    parts = [(runs.within(window), f"{runs.time} DESC, {runs.seq} DESC")]
+    if seq and time >= window.earliest:
+        parts.append((runs.where(f"{runs.time} = ? AND {runs.seq} < ?", time, seq), f"{runs.seq} DESC"))
+    select = f"SELECT {runs.time}, {runs.seq}"
+    return [(f"{select} {part.rows} ORDER BY {order} LIMIT ?", (*part.values, limit)) for part, order in parts]
+
+
 def count_runs(db: Tables, where: RunFilter) -> list[CountRow]:
     if where == RunFilter(where.workflow, where.state):
-        return sorted(CountRow(*pair, runs) for pair in _pairs(db, where) if (runs := count_in(db, *pair)))
-    rows = []
-    for each in _ranges(db, where):
-        part = each.within(window_of(where))
-        if _TAGGED in part.rows:
-            rows += db.all(f"SELECT run.workflow, run.state, count(*) {part.rows} GROUP BY 1, 2", part.values)
-        else:  # it is of one workflow and state, and grouping would cost a sort
-            rows.append((*part.values[1:3], db.all(f"SELECT count(*) {part.rows}", part.values)[0][0]))
-    return sorted(CountRow(workflow, State(state), runs) for workflow, state, runs in rows if runs)
+        pairs = _pairs(db, where)
+        queries = [count_of(db, *pair) for pair in pairs]
+    else:
+        parts = [each.within(window_of(where)) for each in _ranges(db, where)]
+        if parts and _TAGGED in parts[0].rows:
+            rows = db.all(f"SELECT run.workflow, run.state, count(*) {parts[0].rows} GROUP BY 1, 2", parts[0].values)
+            return sorted(CountRow(workflow, State(state), runs) for workflow, state, runs in rows)
+        # Each is of one workflow and state, and grouping would cost a sort.
+        pairs = [(part.values[1], State(part.values[2])) for part in parts]
+        queries = [(f"SELECT count(*) {part.rows}", part.values) for part in parts]
+    counted = zip(pairs, db.all_of(queries), strict=True)
+    return sorted(CountRow(*pair, runs) for pair, ((runs,),) in counted if runs)
 
 
-def count_in(db: Tables, workflow: str, state: State) -> int:
+def count_of(db: Tables, workflow: str, state: State) -> Query:
     source = "sum(runs) FROM flarestep_endings" if state.finished else "count(*) FROM flarestep_runs"
-    query = f"SELECT {source} WHERE namespace = ? AND workflow = ? AND state = ?"
-    return db.all(query, (db.namespace, workflow, state.value))[0][0] or 0
+    return f"SELECT {source} WHERE namespace = ? AND workflow = ? AND state = ?", (db.namespace, workflow, state.value)
 
 
 def _pairs(db: Tables, where: RunFilter) -> list[tuple[str, State]]:

@@ -10,11 +10,10 @@ from flarestep.core.model.finding._overview import (
     Survey,
     commonest,
 )
-from flarestep.core.sharing.index._search import count_in, workflows
-from flarestep.core.sharing.index._tables import Tables, first_slot
+from flarestep.core.sharing.index._search import count_of, workflows
+from flarestep.core.sharing.index._tables import Query, Tables, first_slot
 
 _RANGE = "FROM flarestep_runs WHERE namespace = ? AND workflow = ? AND state = ?"
-_IN_TROUBLE = f"{_RANGE} AND cause IS NOT NULL"
 _OF_CAUSE = "FROM flarestep_runs WHERE namespace = ?1 AND workflow = ?2 AND state = ?3 AND cause"
 # It steps from cause to cause and counts each range, which is several times quicker than GROUP BY. The OFFSET
 # keeps SQLite from counting once for each use of `runs`.
@@ -39,22 +38,29 @@ FROM (SELECT *, sum(runs) OVER () AS total FROM counted ORDER BY runs DESC, name
 
 def survey(db: Tables, workflow: str | None) -> Survey:
     """It has nothing about due runs."""
-    states, causes, retrying = [], [], []
-    for name in workflows(db) if workflow is None else [workflow]:
-        for state in State:
-            place = (db.namespace, name, state.value)
-            if (since := db.all(f"SELECT min(created_at) {_RANGE}", place)[0][0]) is None:
-                continue
-            groups = db.all(_COMMONEST[state], place) if state in TROUBLED else []
-            causes += [CauseRow(name, state, *group[:-1]) for group in groups]
-            if groups and state is not State.WAITING:  # each of them has a cause, so they are counted already
-                since = db.all(f"SELECT min(troubled_at) {_IN_TROUBLE}", place)[0][0]
-                states.append(StateRow(name, state, groups[0][-1], since))
-                continue
-            states.append(StateRow(name, state, count_in(db, name, state), since))
-            if groups:
-                retrying.append(CountRow(name, state, groups[0][-1]))
+    names = workflows(db) if workflow is None else [workflow]
+    places = [(db.namespace, name, state.value) for name in names for state in State]
+    oldest = zip(places, db.all_of([(f"SELECT min(created_at) {_RANGE}", place) for place in places]), strict=True)
+    since = {(name, State(state)): time for (_, name, state), ((time,),) in oldest if time is not None}
+    troubled = [pair for pair in since if pair[1] in TROUBLED]
+    queries: list[Query] = [(_COMMONEST[state], (db.namespace, name, state.value)) for name, state in troubled]
+    groups = {pair: rows for pair, rows in zip(troubled, db.all_of(queries), strict=True) if rows}
+    causes = [CauseRow(*pair, *row[:-1]) for pair, rows in groups.items() for row in rows]
+    with_cause = {pair: rows[0][-1] for pair, rows in groups.items()}
+    retrying = [CountRow(*pair, runs) for pair, runs in with_cause.items() if pair[1] is State.WAITING]
+
+    # Every failed or blocked run has a cause, so those are counted already, and only their time is still wanted.
+    stuck = {pair for pair in with_cause if pair[1] is not State.WAITING}
+    queries = [_first_trouble(db, *pair) if pair in stuck else count_of(db, *pair) for pair in since]
+    states = [
+        StateRow(*pair, with_cause[pair], answer) if pair in stuck else StateRow(*pair, answer, since[pair])
+        for pair, ((answer,),) in zip(since, db.all_of(queries), strict=True)
+    ]
     return Survey(states, commonest(causes), retrying, [], _endings(db, workflow))
+
+
+def _first_trouble(db: Tables, workflow: str, state: State) -> Query:
+    return f"SELECT min(troubled_at) {_RANGE} AND cause IS NOT NULL", (db.namespace, workflow, state.value)
 
 
 def _endings(db: Tables, workflow: str | None) -> list[EndingRow]:

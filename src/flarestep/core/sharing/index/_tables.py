@@ -1,10 +1,12 @@
 """What the queries of an index are run on, and the writes that keep it."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 from flarestep.core.model.finding._labels import tags_among
 from flarestep.core.model.finding._overview import ENDINGS_MILLIS, slot_of
+
+Query: TypeAlias = tuple[str, Sequence[Any]]
 
 
 class Tables(Protocol):
@@ -14,6 +16,9 @@ class Tables(Protocol):
     now: int
 
     def all(self, sql: str, values: Sequence[Any]) -> list[Any]: ...
+
+    def all_of(self, queries: Sequence[Query]) -> list[list[Any]]:
+        """The rows of each. Where the database is across a network, they share one round trip."""
 
 
 def add_tags(db: Tables, labels: str | None, created_at: int, run: int) -> None:

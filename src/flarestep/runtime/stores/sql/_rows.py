@@ -78,6 +78,10 @@ class Transaction:
     def all(self, sql: str, values: Sequence[Any]) -> list[Any]:
         return self.execute(sql, values).fetchall()
 
+    def all_of(self, queries: Sequence[tuple[str, Sequence[Any]]]) -> list[list[Any]]:
+        """On Postgres they share one round trip."""
+        return [cursor.fetchall() for cursor in [self.execute(*query) for query in queries]]
+
     def one(self, sql: str, values: Sequence[Any]) -> Any:
         rows = self.execute(sql, values).fetchall()
         return rows[0] if rows else None
