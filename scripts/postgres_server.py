@@ -103,7 +103,7 @@ class PostgresServer(_Server):
 
     def promote(self) -> None:
         """Make a standby take writes. Kill its primary first."""
-        self.sql("SELECT pg_promote()")
+        self._run("pg_ctl", "promote", "--wait", "-D", self.data)  # recovery could cancel a query that asked for it
 
     def new_database(self, options: str = "") -> str:
         """The URL of an empty database. `options` are those of CREATE DATABASE."""

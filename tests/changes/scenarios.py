@@ -313,6 +313,15 @@ async def an_answer_that_does_not_apply_is_refused_and_cancel_undoes_what_it_can
 
 
 @scenario
+async def a_cancel_reaches_the_undos_beyond_an_added_step(backend):
+    run = await at_rest(backend, "plain-steps-edited")
+    await backend.deploy(NEW)
+    await run.cancel()
+    assert (await backend.until(run, State.CANCELLED)).error is None
+    assert await money(backend, run) == ["pay card", "refund receipt card"]
+
+
+@scenario
 async def a_cancel_gives_no_undo_other_arguments_than_its_step_had(backend):
     run = await at_rest(backend, "lone-argument-undone")
     await deploy_and_wake(backend, run)

@@ -169,12 +169,13 @@ class _Runner(Configured):
         execution = Execution(
             self._registry(), envelope, engine, self._services(adapter, calls.journal.seal), calls.tasks
         )
-        calls.seal = execution.seal
+        calls.seal, calls.reach_undos = execution.seal, execution.reach_undos
         if calls.observer is not None:
             calls.observer.explanations = execution.explanations
         workflow = execution.start(delay=True)
         calls.note_replay()
         if resumes_rollback:
+            execution.reach_undos()
             workflow = calls.run_errand(_as_a_failure(workflow, engine))
         signals: list[asyncio.Future[Any]] = [calls.halted, calls.rebuilding, calls.spoiled]
         try:
@@ -190,6 +191,7 @@ class _Runner(Configured):
             if calls.spoiled.done():
                 raise _Spoiled
             if calls.rebuilding.done():
+                execution.reach_undos()
                 await engine.offer_every_undo()
                 # A live execution can get the same answers. If it returned, the instance would count as complete.
                 return _halt(calls, Halt("Error", TERMINATED))

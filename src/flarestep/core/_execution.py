@@ -77,6 +77,10 @@ class Execution:
 
         return self._tasks.spawn(intercepted())
 
+    def reach_undos(self) -> None:
+        """The engine starts no more steps, since the run is to be undone. Get past any that new code has added."""
+        self._journal.reach_undos()
+
     def seal(self) -> set[asyncio.Task[Any]]:
         """Let workflow code start nothing more, then cancel it."""
         self._is_stopped = True

@@ -74,6 +74,8 @@ class Calls:
         self._is_closed = False
         self.seal: Callable[[], object] = lambda: None
         """Stops the current replay."""
+        self.reach_undos: Callable[[], None] = lambda: None
+        """Tells the current replay that a rollback has begun."""
         self.on_step_limit: Callable[[str], None] = lambda _: None
         self.reporter: Reporter | None = None
         self.observer: Observer | None = None

@@ -151,6 +151,7 @@ class Rollbacks:
 
     async def _roll_back(self, step: OpenStep, output: str | None) -> None:
         if not self._is_sealed:
+            self._calls.reach_undos()
             await self.catch_up()
             self._is_sealed = True
             self._calls.seal()

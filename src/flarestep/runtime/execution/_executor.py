@@ -221,6 +221,7 @@ class Executor:
                     return _Stop.DONE
                 if life.phase is Phase.ENDING:
                     engine.cancel_work(everything=False)
+                    self._live.execution.reach_undos()
                 elif life.may_start:
                     await self._serve_parked()
                 elif not engine.working:

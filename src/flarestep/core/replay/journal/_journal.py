@@ -23,6 +23,7 @@ from flarestep.core.model._records import (
 )
 from flarestep.core.model._status import DELAYED_START
 from flarestep.core.ports import Delivery, Engine, Entry, StepCall, TryAgain, UndoCall, UndoFailed
+from flarestep.core.replay.journal._early import EarlySteps
 from flarestep.core.replay.tasks._tasks import Tasks
 from flarestep.core.values._codec import PLAIN, Codec
 from flarestep.core.values._durations import MINUTE
@@ -67,6 +68,7 @@ class Journal:
         self._times_again: dict[str, int] = {}
         self._disowned: set[str] = set()
         self._waived: set[str] = set()
+        self._early: EarlySteps | None = None
         self._has_records = False
         self._let_go = 0
         self._room_at_start = engine.steps_left()
@@ -139,6 +141,8 @@ class Journal:
         return key
 
     def close(self) -> None:
+        if self._early is not None:
+            self._early.close()
         self._made = {key: made for key, made in self._made.items() if key.startswith("wait:")}  # for `held_events`
 
     # What is known.
@@ -221,7 +225,10 @@ class Journal:
             self._guarded[key.id] = (is_effect, call.undo is not None)
             if call.undo is not None and key.id in self.entries:
                 call.undo = self._vetted(key, call.undo)
-        return self._note_made(key, self.engine.do(call))
+        made = self.engine.do(call)
+        if key.roles and key.has(Role.EARLY) and not made.done():
+            made = self._early_steps().follow(call, made)
+        return self._note_made(key, made)
 
     def sleep(self, key: StepKey, millis: int) -> asyncio.Future[None]:
         return self._once(key, lambda name: self.engine.sleep(name, millis))
@@ -266,6 +273,13 @@ class Journal:
         self._let_go += 1
 
     # Undos.
+
+    def _early_steps(self) -> EarlySteps:
+        self._early = self._early or EarlySteps(self._tasks, self.unknown_undos)
+        return self._early
+
+    def reach_undos(self) -> None:
+        self._early_steps().make_unrecorded()
 
     def _vetted(self, key: StepKey, undo: UndoCall) -> UndoCall:
         disowned, waived = self._disowned, self._waived
