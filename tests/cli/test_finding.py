@@ -23,6 +23,7 @@ def test_runs_are_listed_and_counted_by_tag_key_and_cause(cli, crowd):
     heading, *lines = cli("list", "--cause", " ConnectionError  in ship", "--troubled-since", "1h").out.splitlines()
     assert (heading.split(), len(lines)) == (["STATE", "WORKFLOW", "ID", "KEY", "TAGS", "SINCE"], 2)
     assert cli("list", "--state", "failed", "--troubled-until", "1h").err == "No runs match.\n"
+    assert "as `flarestep overview` prints it" in cli("counts", "--cause", "ConnectionError").err
     assert [line.split() for line in cli("counts", "--tag", "customer=c-42").out.splitlines()] == [
         ["WORKFLOW", "COMPLETE", "FAILED", "TOTAL"],
         ["echo", "1", "0", "1"],

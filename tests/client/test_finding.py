@@ -49,7 +49,7 @@ async def memory(clock):
         ({"a=b": "c"}, "not legal"),
         ({"@key": "c"}, "not legal"),
         ({1: "c"}, "tag name is 1"),
-        ({"a": "1", " a": "2"}, "given twice"),
+        ({"a": "1", " A": "2"}, "given twice"),
     ],
 )
 async def test_bad_tags_are_refused_and_start_nothing(memory, tags, complaint):
@@ -63,7 +63,8 @@ async def test_a_number_or_a_uuid_is_its_text(memory):
     user = uuid.uuid4()
     run = await memory.dispatch("orders", tags={"order": 42, " user ": user})
     assert (await run.status()).tags == {"order": "42", "user": str(user)}
-    assert (await memory.counts(tags={"order": "42 ", "user": user})).total == 1
+    assert (await memory.counts(tags={"Order": "42 ", "user": user})).total == 1
+    assert (await memory.counts(tags={"USER": user}, key=run.id)).total == 1
 
 
 @SEEDED

@@ -95,12 +95,13 @@ async def test_pages_give_each_run_once_and_a_key_finds_its_run(backend, tags):
 
 
 async def test_children_inherit_tags(backend, tags):
-    await backend.start(cases.family, tags=tags | {"role": "head"})
+    await backend.start(cases.family, tags=tags | {"Role": "head"})
     await until_listed(backend, [State.COMPLETE] * 3, tags=tags, state="complete")
     await until_listed(backend, [State.WAITING], tags=tags, state="waiting")
     found = await listed(backend, tags=tags, workflow=cases.any_fate)
-    own = sorted((run.tags["role"], run.tags.get("part", "")) for run in found)
-    assert own == [("awaited", ""), ("head", ""), ("head", "2")]
+    own = sorted((run.tags.get("Role", ""), run.tags.get("role", ""), run.tags.get("part", "")) for run in found)
+    assert own == [("", "awaited", ""), ("head", "", ""), ("head", "", "2")]
+    assert (await backend.client.counts(tags=tags | {"ROLE": "head"})).total == 3
 
 
 async def test_a_run_with_generations_is_listed_once_and_as_live(backend, tags):

@@ -40,14 +40,25 @@ def list_runs(
             for status in wanted:
                 terminal.record(status_record(backend, status))
             return
-        _print_list(terminal, backend, list(wanted), is_of_trouble=make_filter(where).is_of_trouble)
+        if not (shown := list(wanted)):
+            terminal.note(_no_match(where))
+            return
+        _print_list(terminal, backend, shown, is_of_trouble=make_filter(where).is_of_trouble)
         if next(runs, None) is not None:
             terminal.note(f"These are the newest {limit:,}. Pass --limit 0 for all.")
 
 
+def _no_match(where: ListOptions) -> str:
+    if where.get("cause") is not None:
+        return f"{_NO_MATCH} A cause has to be written as `flarestep overview` prints it."
+    return (
+        f"{_NO_MATCH} A tag's value or a key has to be given whole, in its own case."
+        if where.get("tags") or where.get("key")
+        else _NO_MATCH
+    )
+
+
 def _print_list(terminal: Terminal, backend: Backend, runs: Sequence[RunStatus], *, is_of_trouble: bool) -> None:
-    if not runs:
-        return terminal.note(_NO_MATCH)
     columns: dict[str, list[Part]] = {
         "STATE": [styled(run.state) for run in runs],
         "WORKFLOW": [run.workflow for run in runs],
@@ -81,7 +92,7 @@ def counts(where: ListOptions, url: Url = None, as_json: AsJson = False) -> None
     with Backend(url).connect() as client:
         found = client.counts(**where)
     terminal.record({"workflows": found.by_workflow, "states": found.by_state, "total": found.total})
-    _print_counts(terminal, found, _NO_MATCH)
+    _print_counts(terminal, found, _no_match(where))
 
 
 def _print_counts(terminal: Terminal, found: Counts, if_none: str) -> None:

@@ -21,6 +21,7 @@ from flarestep.core.values._errors import InvalidInputError, WorkflowError, show
 from flarestep.core.values._names import to_run_id
 from flarestep.core.values._retry_after import RetryAfter
 from flarestep.core.values._sealed import is_sealed
+from flarestep.core.values._tags import terms_of
 
 StepKind: TypeAlias = Literal["step", "sleep", "wait", "undo"]
 StepState: TypeAlias = Literal["running", "waiting", "complete", "failed", "in-doubt"]
@@ -248,7 +249,7 @@ class RunFilter:
         return (
             self.workflow in (None, run.workflow)
             and run.state in self.states
-            and self.tags.items() <= run.tags.items()
+            and set(terms_of(self.tags)) <= set(terms_of(run.tags))
             and _is_between(self.created_after, run.created_at, self.created_before)
             and (not self.is_of_trouble or (run.cause is not None and self.cause in (None, run.cause)))
             and _is_between(self.troubled_after, run.troubled_at, self.troubled_before)

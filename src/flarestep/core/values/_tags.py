@@ -28,7 +28,7 @@ def check_tags(tags: object, most: int = MAX_TAGS) -> dict[str, str]:
         raise InvalidInputError(f"There are {count} tags; the limit is {most}. Put the others in metadata.")
     checked: dict[str, str] = {}
     for given, value in tags.items():
-        if (name := _check_name(given)) in checked:
+        if (name := _check_name(given)).casefold() in map(str.casefold, checked):
             raise InvalidInputError(f"The tag {show(name)} is given twice. A tag has one value.")
         is_text_like = isinstance(value, str | int | uuid.UUID) and not isinstance(value, bool)
         checked[name] = check_text(f"{value}".strip() if is_text_like else value, f"value of the tag {show(name)}", 256)
@@ -46,7 +46,8 @@ def _check_name(given: object) -> str:
 
 
 def inherit_tags(parents: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str]:
-    inherited = {name: value for name, value in parents.items() if name != SCHEDULE_TAG}
+    replaced = {SCHEDULE_TAG, *map(str.casefold, own)}
+    inherited = {name: value for name, value in parents.items() if name.casefold() not in replaced}
     return check_tags({**inherited, **own}, MAX_WITH_INHERITED)
 
 
@@ -63,5 +64,9 @@ def read_tags(terms: list[str]) -> dict[str, str]:
 
 
 def write_tags(tags: Mapping[str, str]) -> list[str]:
-    """Each as `name=value`, which is also how an index holds it."""
     return [f"{name}={value}" for name, value in tags.items()]
+
+
+def terms_of(tags: Mapping[str, str]) -> list[str]:
+    """As an index holds them. The case of a name makes no difference, but a value may be an id in which it does."""
+    return write_tags({name.casefold(): value for name, value in tags.items()})

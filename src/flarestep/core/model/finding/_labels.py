@@ -5,7 +5,7 @@ from typing import Any
 from flarestep.core.model._envelope import MADE_UP_KEY, Envelope
 from flarestep.core.values._json import dumps, loads
 from flarestep.core.values._names import id_for_key, to_instance_id
-from flarestep.core.values._tags import write_tags
+from flarestep.core.values._tags import terms_of
 
 KEY_TAG = "@key"
 """Indexes a key from which its run's id does not follow, as when the TypeScript SDK sends both."""
@@ -28,7 +28,7 @@ def tags_among(labels: str | None) -> list[str]:
     if labels is None:
         return []
     key, tags, is_key_indexed = loads(labels)
-    return write_tags(tags | {KEY_TAG: key} if is_key_indexed else tags)
+    return terms_of(tags | {KEY_TAG: key} if is_key_indexed else tags)
 
 
 def ids_named_by(workflow: str, key: str) -> list[str]:

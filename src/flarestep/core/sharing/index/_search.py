@@ -13,7 +13,7 @@ from flarestep.core.model._status import RunFilter, State
 from flarestep.core.model.finding._overview import CountRow
 from flarestep.core.sharing.index._paging import FEW_RUNS, Window, span_of, window_of
 from flarestep.core.sharing.index._tables import Query, Tables
-from flarestep.core.values._tags import write_tags
+from flarestep.core.values._tags import terms_of
 
 _RANGES_AT_ONCE = 20
 _NEXT_WORKFLOW = "SELECT min(workflow) FROM flarestep_runs WHERE namespace = ?1 AND workflow >"
@@ -96,7 +96,7 @@ def _pairs(db: Tables, where: RunFilter) -> list[tuple[str, State]]:
 
 
 def _ranges(db: Tables, where: RunFilter) -> Iterator[_Range]:
-    tags = write_tags(where.tags)
+    tags = terms_of(where.tags)
     ranges = [_of_state(db, where, *pair) for pair in _pairs(db, where)]
     if tags and ranges:
         size, rarest = min((_size(db, _of_tag(db, tag)._replace(rows=_ENTRIES)), tag) for tag in tags)

@@ -7,7 +7,7 @@ from typing import Any
 from flarestep.core.model._status import RunFilter, State
 from flarestep.core.model.finding._overview import CountRow
 from flarestep.core.sharing.index._paging import cursor_after, span_of, window_of
-from flarestep.core.values._tags import write_tags
+from flarestep.core.values._tags import terms_of
 from flarestep.runtime._store import RunRow
 from flarestep.runtime.stores.redis._rows import read_row, write_list
 
@@ -24,7 +24,7 @@ def write_search(where: RunFilter, limit: int, cursor: str | None) -> list[str]:
     return [
         *_write_workflows(where.workflow),
         *write_list(where.states),
-        *write_list(write_tags(where.tags)),
+        *write_list(terms_of(where.tags)),
         *(str(int(where.is_of_trouble)), where.cause or "", *created),
         *map(str, (window.earliest, 0, *window.before, limit)),
     ]
