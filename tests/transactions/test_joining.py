@@ -1,6 +1,7 @@
 """`transaction=` with each library, on real stores."""
 
 import asyncio
+import base64
 import sqlite3
 from contextlib import closing, suppress
 
@@ -193,6 +194,27 @@ def test_the_same_file_by_another_name_is_the_same_database(sqlite, tmp_path):
     (link := tmp_path / "link.db").symlink_to(sqlite.path)
     with Client(sqlite.store) as client, plain_sqlite3(Database(f"sqlite:///{link}")) as transaction:
         assert client.dispatch(echo, "", transaction=transaction.handle).created
+
+
+def test_a_transaction_that_has_written_can_be_the_first_use_of_a_store(tmp_path):
+    url = f"sqlite:///{tmp_path}/new.db"
+    with closing(sqlite3.connect(tmp_path / "new.db")) as connection:
+        connection.execute("CREATE TABLE orders (id)")
+        for run_id in ("a", "b"):  # The second finds flarestep's tables, in a file that is not yet in WAL mode.
+            with Client(url) as client, connection:
+                connection.execute("INSERT INTO orders VALUES (?)", (run_id,))
+                client.dispatch(echo, "", id=run_id, transaction=connection)
+    with Client(url) as client:
+        assert {status.id for status in client.runs()} == {"a", "b"}
+
+
+def test_a_client_with_no_key_is_kept_out_of_an_encrypted_store_in_a_transaction_too(sqlite):
+    with Client(sqlite.store, encryption_keys=base64.b64encode(bytes(range(32))).decode()) as client:
+        client.dispatch(echo, "")
+    with Client(sqlite.store) as client, closing(sqlite.connect()) as connection:
+        connection.execute("BEGIN IMMEDIATE")
+        with pytest.raises(SendError, match="The store is encrypted"):
+            client.dispatch(echo, "", transaction=connection)
 
 
 def test_a_dispatch_that_fails_halfway_leaves_no_part_of_itself(sqlite):

@@ -115,7 +115,7 @@ class StoreAdapter:
         results: list[bool | WorkflowError] = []
         starter_id = step.envelope.id if isinstance(step := CURRENT.get(), CurrentStep) else None
         try:
-            await self.key_use.check()
+            await self.key_use.check(self._producer)
             for first in range(0, len(envelopes), _RUNS_PER_TRANSITION):
                 batch = envelopes[first : first + _RUNS_PER_TRANSITION]
                 results += await self._producer.create([new_run(each, fresh_salt(), starter_id) for each in batch])
@@ -167,12 +167,12 @@ class StoreAdapter:
 
     async def send_event(self, run: RunAddress, event_type: str, event: Event) -> None:
         if not is_nudge(event_type, event.json):
-            await self.key_use.check()
+            await self.key_use.check(self._producer)
         data = write_event(event, self.now())
         _enforce(await self._producer.post_event(run.instance_id, event_type, event.id, data), run, "take an event")
 
     async def send_or_start(self, envelope: Envelope, event_type: str, event: Event) -> bool:
-        await self.key_use.check()
+        await self.key_use.check(self._producer)
         run = new_run(envelope, fresh_salt())
         return await self._producer.send_or_start(run, event_type, event.id, write_event(event, self.now()))
 

@@ -1,7 +1,8 @@
 """A store's note of the keys that have written to it, by which a process without any knows to keep out."""
 
 import copy
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from flarestep.core.sharing._cell import Cell, Request
 from flarestep.core.values._durations import MINUTE, SECOND
@@ -28,6 +29,11 @@ class _LastUses(Request[dict[str, int]], kind="encryption.uses", writes=False):
         return dict(cell.state)
 
 
+@runtime_checkable
+class _Cells(Protocol):
+    def ask(self, key: str, request: Request[Any], /) -> Awaitable[Any]: ...
+
+
 class KeyUse:
     """A process that is about to write asks it first. It goes to the store only now and then."""
 
@@ -49,17 +55,19 @@ class KeyUse:
     def is_stale(self) -> bool:
         return self._store.now() >= self._known_until
 
-    async def renew(self) -> None:
+    async def renew(self, writer: object = None) -> None:
+        """The `writer` reads the note if it can, since it may hold a lock that the store would wait for."""
         now = self._store.now()
         if self._writing_key is not None:
             await self._store.ask(_CELL, _NoteUse(self._writing_key))
         elif not self._has_keys:
-            self.is_locked_out = bool(await self.in_use_until())
+            cells: _Cells = writer if isinstance(writer, _Cells) else self._store
+            self.is_locked_out = bool(await cells.ask(_CELL, _LastUses()))
         self._known_until = now + (_NOTED_EVERY if self._has_keys else _ASKED_EVERY)
 
-    async def check(self) -> None:
+    async def check(self, writer: object = None) -> None:
         if self.is_stale:
-            await self.renew()
+            await self.renew(writer)
         if self.is_locked_out:
             raise SealedError(
                 f"The store is encrypted, and this process has no key, so it has written nothing. Set {KEYS_VARIABLE}.",

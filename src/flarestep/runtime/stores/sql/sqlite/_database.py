@@ -7,8 +7,10 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
+from flarestep.core.sharing._cell import Request
 from flarestep.runtime._database import Execute, Producer, Terms, Transaction, on_another_database
 from flarestep.runtime._store import NewRun, Signal, StepRow, Verdict
+from flarestep.runtime.stores.sql import _cells as cells
 from flarestep.runtime.stores.sql import _leases as worker
 from flarestep.runtime.stores.sql import _requests as requests
 from flarestep.runtime.stores.sql import _rows as rows
@@ -92,3 +94,7 @@ class _Joined:
 
     def send_or_start(self, run: NewRun, event_type: str, event_id: str, data: str) -> Awaitable[bool]:
         return self._write(requests.send_or_start, run, event_type, event_id, data)
+
+    def ask(self, key: str, request: Request[Any]) -> Awaitable[Any]:
+        """The store's own connection cannot even read until it has set the file up, for which it needs the lock."""
+        return self._write(cells.ask, key, request, None)
