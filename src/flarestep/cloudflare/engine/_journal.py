@@ -254,7 +254,8 @@ class Journal:
 
     def _keep_outputs(self, events: list[LogEvent]) -> list[LogEvent]:
         for event in events:
-            if isinstance(output := event.get("output"), str):
+            # Nothing promises that the log has a record whole, and the engine can still be asked for it.
+            if isinstance(output := event.get("output"), str) and output.startswith('{"') and output.endswith("}"):
                 self.outputs[f"step:{without_occurrence(event['stepName'])}"] = output
         return events
 
