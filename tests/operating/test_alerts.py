@@ -49,6 +49,8 @@ async def order(ctx: Context, how: str):
         await ctx.step("reserve", int, undo=lambda _: None)
     if how == "doubt":
         await ctx.step("charge", time_out, side_effect=True, claim_ttl=0)
+    if how == "settling":
+        await ctx.step("charge", time_out, side_effect=True, claim_ttl="10m")
     if how == "bug":
         await ctx.step("look up", {}.__getitem__, "plan")
     if how == "wait":
@@ -245,7 +247,7 @@ async def test_a_crash_at_any_turn_leaves_exactly_one_alert(how):
                 return
 
 
-@pytest.mark.parametrize(("how", "in_the_run", "in_the_alert"), [("wait", 0, 0), ("plain", 0, 1), ("doubt", 1, 0)])
+@pytest.mark.parametrize(("how", "in_the_run", "in_the_alert"), [("wait", 0, 0), ("plain", 0, 1), ("settling", 1, 0)])
 async def test_alerts_cost_the_steps_that_the_docs_say(how, in_the_run, in_the_alert):
     costs = []
     for registry in (Registry([order]), alerting(order)):
@@ -359,3 +361,20 @@ async def test_an_error_keeps_its_attributes_unless_they_are_too_much_for_an_ale
     await host.client.dispatch("verbose")
     await host.advance("1m")
     assert [(each.error.message, len(each.error.attributes)) for each in seen] == [("no", kept)]
+
+
+async def test_a_missing_key_raises_one_however_often_the_run_looks():
+    old, new = (base64.b64encode(bytes([byte]) * 32).decode() for byte in (1, 2))
+    with virtual_time():
+        async with FakeWorkflowBinding(alerting(order), env={"FLARESTEP_ENCRYPTION_KEYS": old}) as fake:
+            await fake.client.dispatch(order, "wait")
+            await fake.advance("1m")
+            fake.env.FLARESTEP_ENCRYPTION_KEYS = new
+            for _ in range(3):
+                await fake.crash()
+                await fake.advance("10s")
+                [blocked] = [each for each in fake._instances.values() if not each.is_finished]
+                *_, hold = (entry for entry in blocked.history if entry["type"] == "wait_started")
+                await blocked.stop()
+                blocked.log("wait_timed_out", stepName=hold["stepName"])  # as an engine does that has hibernated
+    assert told() == [("order", "key")]

@@ -17,7 +17,7 @@ from flarestep.core.calls._alerting import try_to_dispatch
 from flarestep.core.define._alerts import Alerts, Certainty
 from flarestep.core.model._envelope import Envelope
 from flarestep.core.model._failure import Failure
-from flarestep.core.model._holds import Hold
+from flarestep.core.model._holds import Hold, hold_at
 from flarestep.core.model._status import State
 from flarestep.core.ports import Adapter, TryAgain
 from flarestep.core.values._durations import SECOND
@@ -74,12 +74,12 @@ class AlertReporter:
 
 
 def _of_the_run(events: list[LogEvent]) -> list[LogEvent]:
-    """Its steps, waits and retries. Each execution that fails leaves marks of its own."""
+    """Its steps, waits and retries. Each execution that fails leaves marks of its own, as does a look at a block."""
     named = [(without_occurrence(each["stepName"]), each) for each in events]
     sleeps = {name for name, each in named if each["type"] == "sleep_started"}
     return [
         each
         for name, each in named
-        if each["type"] != "sleep_started" and not closing.is_unread(name)
+        if each["type"] != "sleep_started" and not closing.is_unread(name) and hold_at(name) is None
         if not closing.is_retry_note(name) or closing.was_acted_on(name, sleeps)
     ]
