@@ -10,6 +10,7 @@ from flarestep import Context, Cron, Registry, Retry, SendError, State, cloudfla
 from flarestep.cloudflare._cpython import PlatformError
 from flarestep.testing import FakeWorkflowBinding
 from flarestep.testing.fake._coordinator import FakeObject
+from tests.virtual_time import virtual_time
 
 PAGE = (Path(__file__).parents[2] / "docs/finding-runs.md").read_text()
 COSTS = [int(requests) for requests in re.findall(r"(?m)^\| .+ \| (\d+) \|$", PAGE)]
@@ -129,6 +130,27 @@ async def test_runs_go_on_through_an_outage_and_the_index_catches_up(fake, outag
     outage()
     await fake.advance("2m")
     assert await states(fake, key=blocked.id) == [State.BLOCKED]
+
+
+async def test_an_index_that_never_answers_holds_up_no_dispatch_and_no_run(fake, monkeypatch):
+    monkeypatch.setattr(FakeObject, "index", lambda *_: asyncio.Event().wait())
+    with virtual_time():
+        run = await fake.client.dispatch(waits, 1)
+        await run.send_event("go")
+        assert (await run.result(timeout=30), fake.billed_steps(run)) == (1, 5)
+        await asyncio.sleep(3)  # the last report is given up too
+
+
+async def test_a_row_outlasts_a_look_that_fails(fake, monkeypatch):
+    async def fail(*_):
+        raise PlatformError("Error", "Network connection lost.")
+
+    await fake.client.dispatch(waits, 1)
+    await fake.settle()
+    with monkeypatch.context() as patch:
+        patch.setattr(FakeWorkflowBinding, "get", fail)
+        await fake.advance("2m")
+    assert await states(fake) == [State.WAITING]
 
 
 async def test_a_lost_ending_is_found_by_looking(fake, monkeypatch):
