@@ -219,12 +219,12 @@ class StoreEngine:
         self, write: Awaitable[Signal], call: StepCall, row: StepRow, record: asyncio.Future[str]
     ) -> None:
         # By a callback, since only from outside a task can the workflow be resumed without another turn of the loop.
-        self._begin(written := asyncio.ensure_future(write, loop=self._loop))
         follow = partial(self._after_attempt, call, row, record)
-        if isinstance(written, Reply):
-            written.observer = follow
+        if isinstance(write, Reply):
+            write.observer = follow
         else:
-            written.add_done_callback(follow)
+            (write := asyncio.ensure_future(write, loop=self._loop)).add_done_callback(follow)
+        self._begin(write)
 
     def _after_attempt(
         self, call: StepCall, row: StepRow, record: asyncio.Future[str], written: asyncio.Future[Signal]

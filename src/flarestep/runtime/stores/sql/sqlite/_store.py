@@ -49,7 +49,7 @@ class SQLiteStore:
         clock: Callable[[], int] = wall_clock,
     ) -> None:
         self.path = IN_MEMORY if path == IN_MEMORY else str(Path(path).expanduser().resolve())
-        self.namespace, self._clock = check_namespace(namespace), clock
+        self.namespace, self.now = check_namespace(namespace), clock
         self._connection = Connection(self.path, namespace, clock)
         self.database: SharedDatabase | None = None
         if self.path != IN_MEMORY:
@@ -57,9 +57,6 @@ class SQLiteStore:
 
     def __repr__(self) -> str:
         return f"SQLiteStore({self.path!r})"
-
-    def now(self) -> int:
-        return self._clock()
 
     def watch(self, listener: Listener) -> Callable[[], None]:
         return self._connection.watch(listener)
