@@ -5,8 +5,10 @@ import re
 import shlex
 import uuid
 
+import httpx
 import pytest
 
+from scripts.ports import LOOPBACK, free_port, is_listening
 from tests.client.loopback import Loopback
 from tests.client.rest_translator import failure, success
 from tests.conformance.backends import TOKEN
@@ -29,6 +31,35 @@ def test_a_blocked_run_is_resolved_on_workerd(cli, worker):
     wait_for(lambda: cli("show", *run, "--json").records[0]["state"] != "blocked", "the answer to be taken")
     assert cli("result", *run).out == '"by hand"\n'
     assert "--repeat-effects" in cli("restart", *run, code=4).err
+
+
+def test_show_says_what_a_failed_refund_has_left_in_effect(cli, worker):
+    run = "inspected/refund", uuid.uuid4().hex
+    cli("dispatch", run[0], "--id", run[1], "--wait", code=1)
+    shown = cli("show", *run).out
+    assert re.search(r"^charge: Its undo failed, .* Provider's key: \w{32}$", shown, re.M)
+    assert ("label: It was undone." in shown, 'would repeat "charge", "reserve"' in shown) == (True, True)
+
+
+def test_show_gives_a_child_one_row_with_its_state(cli, worker):
+    run = "inspected/parent", uuid.uuid4().hex
+    cli("dispatch", run[0], "--id", run[1])
+    wait_for(lambda: "a child that is blocked" in cli("show", *run).out, "the child to block")
+    [call] = cli("show", *run, "--json").records[0]["calls"]
+    assert (call["name"], call["kind"], call["state"]) == ("inspected/doubt", "child", "blocked")
+    assert '{"charge": string}' in cli("show", *call["runs"][0].values()).out
+
+
+def test_serve_gives_the_inspector_over_a_worker(cli, worker, spawn, monkeypatch):
+    run_id, port = uuid.uuid4().hex, free_port()
+    cli("dispatch", "inspected/approvals", "--id", run_id)
+    spawn("serve", "--port", str(port))
+    wait_for(lambda: is_listening(port), "the server")
+    with httpx.Client(base_url=f"http://{LOOPBACK}:{port}/ui/", follow_redirects=True, timeout=60) as http:
+        assert "Runs that ended" in http.post("sign-in", data={"token": TOKEN}).text
+        wait_for(lambda: f"<title>{run_id} " in http.get("find", params={"q": run_id}).text, "the run to be found")
+    monkeypatch.delenv("FLARESTEP_TOKEN")
+    assert "Set FLARESTEP_TOKEN" in cli("serve", code=2).err
 
 
 def test_control_on_workerd(cli, worker):

@@ -8,8 +8,9 @@ from starlette.routing import Mount
 from flarestep import AsyncClient, Client, Done, NotFoundError, Runtime, SendError, WorkflowError
 from flarestep.protocol._endpoint import MAX_BODY_BYTES
 from flarestep.web import create_app
+from flarestep.web._app import client_for
 from tests.web import shop
-from tests.web.support import TOKEN, field, http_to, listening, sign_in, state_of
+from tests.web.support import TOKEN, http_to, link, listening, sign_in, state_of, submit
 
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
 
@@ -57,16 +58,18 @@ async def test_a_producer_can_resolve_a_blocked_effect(backend):
     assert (await run.status()).output == {"charge": "ch_2"}
 
 
-async def test_the_inspector_works_over_a_remote_endpoint(backend):
+async def test_the_inspector_works_over_a_remote_endpoint(backend, monkeypatch):
+    monkeypatch.delenv("FLARESTEP_TOKEN", raising=False)
     run, address = await backend.block(), "/ui/run?workflow=orders/checkout&id=order-1"
     async with (
         listening(backend.app) as url,
-        AsyncClient(url, token=TOKEN) as client,
+        client_for(url, TOKEN) as client,
         http_to(create_app(client, token=TOKEN)) as http,
     ):
-        form = {"form_key": await sign_in(http), "hold": field(await http.get(address), "hold"), "confirmed": "on"}
+        await sign_in(http)
         assert ">order-1<" in (await http.get("/ui/blocked")).text
-        await http.post(address, data=form | {"action": "done", "result": '{"charge": "ch_2"}'})
+        form = await http.get(link(await http.get(address), "It happened…"))
+        await submit(http, form, "Resolve as Done", result='{"charge": "ch_2"}', confirmed="on")
     await backend.work()
     assert await state_of(run) == "complete"
 

@@ -46,12 +46,19 @@ def judge_calls(calls: list[Call], history: History, status: RunStatus) -> None:
             if (lost_at := races.lost_at(call.path)) and (call.ended_at is None or call.ended_at > lost_at):
                 call.state, call.remark, call.ended_at, call.output_json = "stopped", "lost the race", lost_at, None
         if call.state in OPEN_STATES and (status.state.finished or (is_over and call.state != "running")):
-            is_in_doubt = call.kind == "effect" and call.state in ("running", "blocked")
-            call.state = "in-doubt" if is_in_doubt else "stopped"
+            call.state = "in-doubt" if _may_have_acted(call) else "stopped"
         elif call.state == "running" and status.state in (State.QUEUED, State.PAUSED):  # its worker has let go
             call.state, call.remark = ("in-doubt", "") if call.kind == "effect" else ("stopped", _STARTS_AGAIN)
         if call.state not in (*OPEN_STATES, "in-doubt") or is_over:
             call.wake_at = None
+
+
+def _may_have_acted(call: Call) -> bool:
+    """For a call that its run has left behind. A step with an undo changes the world too."""
+    last = call.steps[-1]
+    if call.kind == "effect":
+        return call.state == "blocked" or (last.side_effect and last.attempts > 0 and last.ended_at is None)
+    return call.kind == "step" and last.undoable and last.state == "running"
 
 
 def _unreadable_part_of(call: Call) -> Failure | None:

@@ -92,6 +92,8 @@ def _by_its_own_record(call: Call, status: RunStatus) -> Consequence:
     if not call.undos:
         return Consequence(call, "not-undone")
     undo = call.undos[-1]
+    if call.kind == "step" and call.state == "in-doubt":  # with no result, its handler had nothing to go by
+        return Consequence(call, "not-undone")
     fates: dict[str, Fate] = {"complete": "undone", "failed": "undo-failed"}
     return Consequence(call, fates.get(undo.state, "undo-failed" if status.state.finished else "undoing"), undo.error)
 

@@ -31,7 +31,9 @@ async def _listing(visit: Visit, section: str, where: Filter) -> Response:
     if not page.runs and where.workflow and not await _is_known(visit, where.workflow):
         # An empty list would pass for an all-clear, when the name is only misspelt.
         return visit.redirect("find", q=where.workflow, state=where.state)
-    counts = await if_supported(client.counts(**where.options))
+    actions = actions_for(where.state)
+    # Counting costs time for each run, so the longest lists, which offer no action on all their runs, go without.
+    counts = await if_supported(client.counts(**where.options)) if actions and where.query() else None
     return visit.render(
         "runs.html",
         section=section,
@@ -41,7 +43,7 @@ async def _listing(visit: Visit, section: str, where: Filter) -> Response:
         cursor=cursor,
         next_cursor=page.cursor,
         states=_STATES,
-        actions=actions_for(where.state),
+        actions=actions,
         is_all_ticked=bool(visit.param("ticked")),
         wider=replace(where, workflow="", cause="", schedule="", tag=""),
     )
