@@ -35,7 +35,7 @@ WITH made AS (
     INSERT INTO flarestep.runs (namespace, id, workflow, state, lane, created_at, updated_at, expires_at, epoch, output)
     SELECT 'default', 'wf_' || md5(n::text), 'orders', 'complete', '', n, n, 9e14, 1, 'null'
     FROM generate_series(1, %(runs)s) AS n RETURNING seq
-), counted AS (INSERT INTO flarestep.endings VALUES ('default', 'orders', 'complete', 0, 0, %(runs)s))
+), counted AS (INSERT INTO flarestep.endings VALUES ('default', 'orders', 'complete', '', 0, 0, %(runs)s))
 INSERT INTO flarestep.envelopes SELECT seq, '{}' FROM made
 """
 

@@ -75,7 +75,7 @@ class Batcher(ForkAware, Generic[Call]):
     def _flush(self, lane: Lane[Call], turns: int = 0) -> None:
         # Those who shared the last batch will be back within a few turns of the loop. Going without the slower ones
         # would split them into groups that each pay for a commit from then on.
-        if lane.was_shared and turns < _PATIENT_TURNS and len(lane.calls) < _MAX_BATCH and _may_have_more(lane.loop):
+        if lane.was_shared and turns < _PATIENT_TURNS and len(lane.calls) < _MAX_BATCH and may_have_more(lane.loop):
             lane.loop.call_soon(self._flush, lane, turns + 1)
             return
         lane.was_shared = len(lane.calls) > 1
@@ -130,6 +130,6 @@ def settle(futures: Sequence[Reply], results: Sequence[Any], lane: Lane[Any] | N
         lane.busy = False
 
 
-def _may_have_more(loop: asyncio.AbstractEventLoop) -> bool:
+def may_have_more(loop: asyncio.AbstractEventLoop) -> bool:
     """Whether anything else is about to run. Only asyncio's own loops show that."""
     return bool(getattr(loop, "_ready", True))

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from flarestep.core.values._durations import wall_clock
+from flarestep.runtime.stores._batcher import may_have_more
 from flarestep.runtime.stores._forks import ForkAware
 from flarestep.runtime.stores.sql.postgres.link._dialect import Result
 from flarestep.runtime.stores.sql.postgres.link._herald import Herald
@@ -16,7 +17,7 @@ from flarestep.runtime.stores.sql.postgres.link._pool import Pool
 from flarestep.runtime.stores.sql.postgres.link._scripts import UNDECIDED, Batch, Script
 from flarestep.runtime.stores.sql.postgres.link._wire import REPLY_SECONDS, RefusedError, Wire, no_reply
 
-# While replies are quicker than this, a lone call waits for its own without a turn of the loop.
+# While replies are quicker than this, a lone call on an idle loop waits for its own in place, which costs less.
 _QUICK_SECONDS = 0.0005
 
 
@@ -75,7 +76,7 @@ class Flights(ForkAware):
         try:
             self._resume(flight, None)
             started, is_alone = time.perf_counter(), flight.size == 1 and len(self._on_loops) == 1
-            if is_alone and flight.answers is None:
+            if is_alone and flight.answers is None and not may_have_more(loop):
                 self._wait_in_place(flight, started)
             if flight.answers is None:
                 flight.timer = loop.call_later(REPLY_SECONDS, self._on_silence, flight)
