@@ -174,11 +174,9 @@ class Flights(ForkAware):
     def _end(self, flight: Flight) -> None:
         if flight.timer is not None:
             flight.timer.cancel()
-            with suppress(OSError):  # libpq has closed the socket
-                flight.loop.remove_reader(flight.wire.socket)
-            if flight.wire.is_sending:
-                with suppress(OSError):
-                    flight.loop.remove_writer(flight.wire.socket)
+            for unwatch in (flight.loop.remove_writer, flight.loop.remove_reader):
+                with suppress(OSError):  # libpq has closed the socket
+                    unwatch(flight.wire.socket)
         self._pool.give_back(flight.wire, flight.error)
         self._on_loops.discard(flight)
         flight.land(flight)
