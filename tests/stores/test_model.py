@@ -242,7 +242,7 @@ class Machine(RuleBasedStateMachine):
 @pytest.mark.parametrize("kind", ["file", "memory", "redis", "postgres"])
 def test_a_store_agrees_with_the_model(backend_of, kind):
     seeded = settings(
-        max_examples=50,
+        max_examples=15 if kind == "postgres" else 50,  # each costs it four times as much
         stateful_step_count=40,
         derandomize=True,
         deadline=None,

@@ -68,8 +68,9 @@ class PostgresStore:
         return self._clock() if self._clock else wall_clock() + self._client.server.clock_offset
 
     def watch(self, listener: Listener) -> Callable[[], None]:
+        stop = self._client.channel.listeners.add(listener)
         self._client.channel.listen()
-        return self._client.channel.listeners.add(listener)
+        return stop
 
     def close(self) -> None:
         self.database.close()
