@@ -1,16 +1,19 @@
 """What is particular to Cloudflare: its size limits, its bill, REST, and senders that have no key."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from flarestep import AsyncClient, InvalidInputError, SendError, State
 from flarestep.client._key_survey import key_facts, keys_of
+from flarestep.cloudflare import BindingAdapter
 from flarestep.core.model._envelope import RunAddress
 from flarestep.core.values._sealed import MAX_SEALED_BYTES
 from tests.client.loopback import QUICK, TOKEN, Loopback
 from tests.client.rest_translator import ACCOUNT, RestTranslator
 from tests.conformance.backends import PATIENCE
 from tests.encryption.app.worker.cards import card
-from tests.encryption.deployments import NEW, OLD, Fake, id_of
+from tests.encryption.deployments import NEW, OLD, VARIABLE, Fake, id_of
 from tests.encryption.searching import found_in
 from tests.encryption.test_keys import NUMBER, begin, finish
 
@@ -48,6 +51,20 @@ async def test_without_a_blob_store_it_blocks_the_run():
     async with Fake.open(OLD, BLOBS=None) as deployment:
         run = await deployment.start("sized", MAX_SEALED_BYTES)
         assert "the limit is 780,000" in (await deployment.until(run, State.BLOCKED)).holds[0].reason
+
+
+async def test_a_block_in_mid_execution_costs_a_sibling_no_attempt_however_long_it_lasts():
+    async with Fake.open(OLD) as deployment:
+        fake, run = deployment.binding, await deployment.start("busy", NUMBER)
+        await deployment.until_at(run, "both/1/go")
+        early = AsyncClient(BindingAdapter(fake, env=SimpleNamespace(**{VARIABLE: f"{NEW},{OLD}"})))
+        await early.get("busy", run.id).send_event("go", "now")
+        await fake.advance("3 days")
+        assert [(hold.state, hold.step) for hold in (await run.status()).holds] == [("key", "both/1/go")]
+
+        await deployment.deploy(f"{OLD},{NEW}")
+        await fake.advance("2h")
+        assert (await run.result(), await deployment.calls(run)) == (["up", "now"], ["charge"])
 
 
 async def test_an_endpoint_says_which_keys_a_run_needs():

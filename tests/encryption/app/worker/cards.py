@@ -119,6 +119,23 @@ async def trouble(ctx: Context, case: dict[str, str]) -> str:
     return await ctx.step("decline", decline)
 
 
+@workflow("busy")
+async def busy(ctx: Context, number: str) -> tuple[str, str]:
+    """One branch is between two attempts while the other waits for an event."""
+
+    async def stumble_once() -> str:
+        if current_step().attempt == 1:
+            raise ConnectionError
+        return "up"
+
+    await ctx.step("charge", charge, number, side_effect=True, undo=refund)
+    return await ctx.parallel(
+        "both",
+        lambda ctx: ctx.step("stumble", stumble_once, retry=Retry(attempts=2, initial="1h", max_interval="1h")),
+        lambda ctx: ctx.wait_for_event("go", str, timeout="2h"),
+    )
+
+
 @workflow("entry")
 async def entry(ctx: Context, number: str) -> list[str]:
     def enter(_connection: object, seed: str) -> str:
@@ -143,5 +160,5 @@ async def alert(ctx: Context, status: RunStatus) -> str:
 
 
 registry = Registry(
-    [echo, everything, order, parent, patient, chat, trouble, entry, sized], on_failure=alert, on_blocked=alert
+    [echo, everything, order, parent, patient, chat, trouble, busy, entry, sized], on_failure=alert, on_blocked=alert
 )
