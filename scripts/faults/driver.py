@@ -13,15 +13,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from flarestep import AsyncClient, AsyncRun, NotFoundError, SendError
+from flarestep import AsyncClient, AsyncRun, NotFoundError, RunStatus, SendError, State
 from scripts.environment import ROOT
 from scripts.faults import targets
-from scripts.faults.checker import find_violations, read_lines
+from scripts.faults.checker import find_violations, is_in_last_generation, read_lines
 from scripts.faults.witness import Log
 
 T = TypeVar("T")
 
-_MOVES = ["step", "step", "effect", "effect", "sleep", "event", "race", "map", "child"]
+_MOVES = [
+    "step",
+    "step",
+    "effect",
+    "effect",
+    "sleep",
+    "event",
+    "race",
+    "map",
+    "child",
+    "limited",
+    "turn",
+    "continue",
+    "fee",
+]
 _COSTLY_MOVES = {"blob outage": "blob", "fork": "fork"}  # each is made only in a run that has its fault
 _QUIET_SECONDS = 60  # how long runs may go without one of them ending, once the faults are over
 
@@ -38,7 +52,7 @@ class Report:
 def make_plans(runs: int, seed: int, faults: dict[str, int], *, can_cancel: bool) -> list[dict[str, Any]]:
     chance = random.Random(seed)
     endings = ["complete"] * 4 + ["fail"] + ["cancel"] * can_cancel
-    moves = _MOVES * 4 + [move for fault, move in _COSTLY_MOVES.items() if fault in faults]
+    moves = _MOVES * 3 + [move for fault, move in _COSTLY_MOVES.items() if fault in faults]
     return [
         {"name": f"r{n}", "moves": chance.choices(moves, k=chance.randint(1, 4)), "ending": chance.choice(endings)}
         for n in range(runs)
@@ -102,7 +116,7 @@ class _Drill:
         ready = {line.run for line in read_lines(text) if line.kind == "ready"} & self._open.keys()
         await asyncio.gather(*(_insist(self._open[name].cancel) for name in ready))
 
-    async def collect(self, patience: float, revive: Callable[[], None]) -> None:
+    async def collect(self, patience: float, target: targets.Target) -> None:
         await self.cancel_the_ready()
         last_end = time.monotonic()
         while self._open and time.monotonic() < last_end + patience:
@@ -114,23 +128,38 @@ class _Drill:
                     continue
                 error = status.error
                 self.outcomes[name] = (status.state, status.output if error is None else error.undo or error.type)
-                if status.settled:
+                if status.state.finished:
                     del self._open[name]
                     last_end = time.monotonic()
+                elif not target.heals:
+                    await self._resume_blocked(run, status)
             await self.cancel_the_ready()
-            await asyncio.to_thread(revive)
+            await asyncio.to_thread(target.revive)
             await asyncio.sleep(0.5)
 
-    async def restart_parents_of_the_pruned(self) -> None:
+    async def _resume_blocked(self, run: AsyncRun[Any], status: RunStatus) -> None:
+        """It may be a child that is blocked."""
+        lines = read_lines(self._log.path.read_text())
+        ids = {line.step for line in lines if line.kind == "child" and line.run.startswith(f"{run.id}.")}
+        for each in (run, *(self._client.get("child", child_id) for child_id in ids)):
+            with suppress(SendError):
+                if (status if each is run else await each.status()).state is State.BLOCKED:
+                    await each.resume()
+
+    async def restart_parents_of_the_pruned(self, plans: list[dict[str, Any]]) -> None:
         """Each must be refused, since its child would start afresh and fire its effect again."""
         children = {line.run: line.step for line in read_lines(self._log.path.read_text()) if line.kind == "child"}
+        by_name = {plan["name"]: plan for plan in plans}
         for name, child_id in children.items():
+            parent, _, index = name.partition(".m")
+            if not is_in_last_generation(by_name[parent], int(index)):  # a restart does not go back so far
+                continue
             try:
                 await self._client.get("child", child_id).status()
             except NotFoundError:
                 self._log.write(f"pruned {name}")
                 with suppress(SendError):
-                    await self._client.get("mixed", name.partition(".")[0]).restart()
+                    await self._client.get("mixed", parent).restart()
                     self._log.write(f"restarted {name}")
 
 
@@ -150,7 +179,7 @@ async def _drive(
                 share[0]["ending"] = "poison"
             dispatch = drill.dispatch_across_a_fork(share, target.url) if kind == "fork" else drill.dispatch(share)
             dispatching = asyncio.create_task(dispatch)
-            if kind in ("kill", "freeze"):
+            if kind in ("kill", "freeze", "deploy", "bad deploy"):
                 await drill.until_a_step_runs()
             await asyncio.sleep(chance.uniform(0.02, 0.3))
             if kind not in ("poison", "fork"):  # which lie in the dispatch itself
@@ -158,10 +187,10 @@ async def _drive(
             await dispatching
             await drill.cancel_the_ready()
             await asyncio.sleep(chance.uniform(0.2, 0.6))
-        await drill.collect(patience, target.revive)
+        await drill.collect(patience, target)
         if "prune" in faults:
             await asyncio.to_thread(target.faults["prune"], chance)
-            await drill.restart_parents_of_the_pruned()
+            await drill.restart_parents_of_the_pruned(plans)
     lines = sorted(read_lines(log.read()))
     violations = find_violations(plans, drill.outcomes, lines, target.freezes)
     return Report(runs, Counter(schedule), Counter(line.kind for line in lines), violations, time.monotonic() - began)

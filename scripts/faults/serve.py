@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import os
 import sys
 import time
 from contextlib import suppress
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from flarestep import Runtime
+from flarestep.core.calls import _permits
+from flarestep.core.replay.journal import _frontier
 from flarestep.runtime._blob_stores import FolderBlobs
 from flarestep.runtime.execution import _engine
 from flarestep.runtime.stores.sql import _leases as _sqlite_leases
@@ -26,6 +29,9 @@ class FileWitness(faults_app.Witness):
 
     async def has_fired(self, run: str, step: str) -> bool:
         return self._log.has_fired(run, step)
+
+    async def release(self) -> str:
+        return os.environ["RELEASE"]
 
 
 class FailingBlobs(FolderBlobs):
@@ -53,8 +59,20 @@ class FailingBlobs(FolderBlobs):
 async def serve(folder: Path, url: str, lease: float) -> None:
     """Children are kept for no time, so that each pruning finds some whose parents still need them."""
     parents = Runtime([faults_app.mixed], url, lease=lease, concurrency=40, blobs=FailingBlobs(folder))
-    children = Runtime([faults_app.child], url, lease=lease, concurrency=10, retention=0)
-    await asyncio.gather(parents.serve(), children.serve())
+    children = Runtime([faults_app.child, faults_app.in_turn], url, lease=lease, concurrency=10, retention=0)
+
+    async def serve_parents() -> None:
+        await parents.serve()  # which is the one that hears SIGTERM
+        children.stop()
+
+    await asyncio.gather(serve_parents(), children.serve())
+
+
+def install_release(folder: Path) -> None:
+    """A worker knows its build by its source files, so each release has one of its own."""
+    (source := folder / "releases" / str(os.getpid())).mkdir(parents=True, exist_ok=True)
+    (source / "release.py").write_text(f"RELEASE = {os.environ['RELEASE']!r}\n")
+    sys.path.append(str(source))
 
 
 def sabotage(what: str) -> None:
@@ -66,10 +84,17 @@ def sabotage(what: str) -> None:
     elif what == "claims":
         do = engine.do
         engine.do = lambda self, call, *kind: do(self, dataclasses.replace(call, claimed=False, undo=None), *kind)
+    elif what == "frontier":
+        frontier: Any = _frontier.Frontier
+        frontier._expected = lambda *_: None
+    elif what == "limits":
+        permit: Any = _permits.Permit
+        permit.take = lambda *_, **__: asyncio.sleep(0)
 
 
 if __name__ == "__main__":
     folder, url, lease, what = sys.argv[1:]
     faults_app.use(FileWitness(Log(Path(folder))))
+    install_release(Path(folder))
     sabotage(what)
     asyncio.run(serve(Path(folder), url, float(lease)))

@@ -3,11 +3,7 @@
 import asyncio
 import os
 import random
-import signal
 import sqlite3
-import subprocess
-import sys
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -18,15 +14,13 @@ from pathlib import Path
 import httpx
 
 from flarestep import Runtime, SendError
-from scripts.environment import ROOT
 from scripts.faults.checker import Freeze
 from scripts.faults.witness import Log, serve_log
+from scripts.faults.workers import LEASE_SECONDS, MISTAKES, Workers
 from scripts.postgres_server import PostgresServer
 from scripts.redis_server import RedisServer
 from scripts.workerd import LocalWorker
 
-LEASE_SECONDS = 1.0
-_WORKERS = 3
 _TOKEN = "a-token-for-the-fault-run"
 
 
@@ -37,53 +31,10 @@ class Target:
     options: dict[str, str] = field(default_factory=dict)
     freezes: list[Freeze] = field(default_factory=list)
     can_cancel: bool = True
+    heals: bool = True
+    """Whether a rollback moves a blocked run at once. If not, the run is resumed rather than waited for."""
     revive: Callable[[], None] = lambda: None
     """Makes up for faults of the local engine itself, while the runs are awaited."""
-
-
-class _Workers:
-    """Each is started again when it has been killed, by a fault or by a run."""
-
-    def __init__(self, folder: Path, url: str, sabotage: str) -> None:
-        self._command = [sys.executable, "-m", "scripts.faults.serve", str(folder), url, str(LEASE_SECONDS), sabotage]
-        self._log = folder / "workers.log"
-        self._processes = [self._start() for _ in range(_WORKERS)]
-        self.freezes: list[Freeze] = []
-        self._exit_codes: set[int] = set()
-        self._is_closing = threading.Event()
-        self._supervisor = threading.Thread(target=self._supervise)
-        self._supervisor.start()
-
-    def _start(self) -> subprocess.Popen[bytes]:
-        with self._log.open("ab") as log:
-            return subprocess.Popen(self._command, cwd=ROOT, stdout=log, stderr=log)
-
-    def _supervise(self) -> None:
-        while not self._is_closing.wait(0.02):
-            for index, process in enumerate(self._processes):
-                if (code := process.poll()) == -signal.SIGKILL:
-                    self._processes[index] = self._start()
-                elif code is not None:
-                    self._exit_codes.add(code)
-
-    def kill(self, chance: random.Random) -> None:
-        chance.choice(self._processes).kill()
-
-    def freeze(self, chance: random.Random) -> None:
-        process, began = chance.choice(self._processes), time.time()
-        process.send_signal(signal.SIGSTOP)
-        time.sleep(LEASE_SECONDS * chance.uniform(1.2, 2))
-        process.send_signal(signal.SIGCONT)
-        self.freezes.append(Freeze(process.pid, began, time.time()))
-
-    def close(self) -> None:
-        self._is_closing.set()
-        self._supervisor.join()
-        for process in self._processes:
-            process.kill()
-            process.wait()
-        if self._exit_codes:
-            raise RuntimeError(f"A worker exited by itself, with {self._exit_codes}:\n{self._log.read_text()[-3000:]}")
 
 
 def _take_blobs_down(folder: Path, longest_seconds: float, chance: random.Random) -> None:
@@ -131,10 +82,13 @@ def self_hosted(kind: str, folder: Path, sabotage: str) -> Iterator[Target]:
                 lock.execute("BEGIN IMMEDIATE")
                 return time.sleep(seconds)
 
-        workers = stack.enter_context(closing(_Workers(folder, url, sabotage)))
+        command = ("scripts.faults.serve", str(folder), url, str(LEASE_SECONDS), sabotage)
+        workers = stack.enter_context(closing(Workers(folder / "workers.log", *command)))
         faults: dict[str, Callable[[random.Random], None]] = {
             "kill": workers.kill,
             "freeze": workers.freeze,
+            "deploy": workers.deploy,
+            "bad deploy": workers.deploy_a_mistake,
             "outage": outage,
             "prune": partial(_prune, url),
             "blob outage": partial(_take_blobs_down, folder, 3),
@@ -200,6 +154,17 @@ def on_workerd(log: Log) -> Iterator[Target]:
                 wake(left)
                 time.sleep(0.5)
 
+        def deploy(chance: random.Random) -> None:
+            """A run meets the new code when it is next replayed."""
+            log.release = str(int(log.release) + 1)
+            kill(chance)
+
+        def deploy_a_mistake(chance: random.Random) -> None:
+            good, log.release = log.release, f"{log.release} {chance.choice(MISTAKES)}"
+            kill(chance)
+            wait_for_silence()
+            log.release = good
+
         were_queued: set[str] = set()
 
         def revive() -> None:
@@ -210,4 +175,6 @@ def on_workerd(log: Log) -> Iterator[Target]:
             were_queued.update(queued)
 
         # The local engine forgets a terminate whose rollback is cut short by a kill, so nothing is cancelled here.
-        yield Target(worker.url, {"kill": kill, "pause": pause}, {"token": _TOKEN}, can_cancel=False, revive=revive)
+        faults: dict[str, Callable[[random.Random], None]] = {"kill": kill, "pause": pause}
+        faults |= {"deploy": deploy, "bad deploy": deploy_a_mistake}
+        yield Target(worker.url, faults, {"token": _TOKEN}, can_cancel=False, heals=False, revive=revive)

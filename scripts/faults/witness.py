@@ -14,6 +14,8 @@ class Log:
         self.path, self._fired = folder / "witness.log", folder / "fired"
         self._fired.mkdir(exist_ok=True)
         self._file = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        self.release = "1"
+        """That of a Worker, each of whose executions asks for it."""
 
     def write(self, text: str) -> None:
         kind, *subject = text.split()
@@ -47,12 +49,15 @@ def serve_log(log: Log) -> Iterator[str]:
             self._answer(200)
 
         def do_GET(self) -> None:
-            self._answer(200 if log.has_fired(*self.path.strip("/").split("/")) else 404)
+            if self.path == "/release":
+                return self._answer(200, log.release.encode())
+            return self._answer(200 if log.has_fired(*self.path.strip("/").split("/")) else 404)
 
-        def _answer(self, status: int) -> None:
+        def _answer(self, status: int, body: bytes = b"") -> None:
             self.send_response(status)
-            self.send_header("content-length", "0")
+            self.send_header("content-length", str(len(body)))
             self.end_headers()
+            self.wfile.write(body)
 
         def log_message(self, format: str, *args: object) -> None:
             pass

@@ -1,4 +1,8 @@
-"""The workflow under test. It follows a plan, and tells a witness outside the system what it really does."""
+"""The workflow under test. It follows a plan, and tells a witness outside the system what it really does.
+
+The witness also says which release of the code this is. Each number is a safe change to the one before it. A word after
+the number is a mistake, which has to block the runs that it meets until it is rolled back.
+"""
 
 import asyncio
 import os
@@ -6,16 +10,19 @@ import random
 import signal
 import time
 import uuid
+import zlib
 from abc import ABC, abstractmethod
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-from flarestep import Context, Done, EventTimeoutError, NonRetryableError, NotDone, Registry, Retry, workflow
+from flarestep import Context, Done, EventTimeoutError, Limit, NonRetryableError, NotDone, Registry, Retry, workflow
 
 # Longer than any freeze, as a real one has to be longer than any request.
 CLAIM_TTL_SECONDS = 4
 _RETRY = Retry(attempts=8, initial=0.05)
+PROVIDER = Limit("provider", rate="25/s", concurrency=3)
+_TURNS = Limit("turns", concurrency=1)
 
 
 class Witness(ABC):
@@ -24,6 +31,9 @@ class Witness(ABC):
 
     @abstractmethod
     async def has_fired(self, run: str, step: str) -> bool: ...
+
+    @abstractmethod
+    async def release(self) -> str: ...
 
 
 _witnesses: list[Witness] = []
@@ -42,6 +52,13 @@ class Plan:
     name: str
     moves: list[str]
     ending: str = "complete"
+    results: list[Any] = field(default_factory=list)
+    """Those of the moves that earlier generations have made."""
+
+
+class Release(NamedTuple):
+    number: int
+    mistake: str
 
 
 class Refused(NonRetryableError):
@@ -60,6 +77,13 @@ async def charge(run: str, step: str) -> str:
     await say("fire", run, step)
     await asyncio.sleep(random.uniform(0, 0.05))
     return "receipt"
+
+
+async def charge_at_limit(run: str, step: str) -> str:
+    await say("enter", run, step, token := uuid.uuid4().hex)
+    receipt = await charge(run, step)
+    await say("leave", run, step, token)
+    return receipt
 
 
 async def find_charge(run: str, step: str) -> Done[str] | NotDone:
@@ -94,7 +118,20 @@ async def refuse() -> None:
     raise Refused
 
 
-async def make_move(ctx: Context, run: str, step: str, move: str) -> Any:
+async def pay(
+    ctx: Context, run: str, step: str, release: Release, *, limit: Limit | None = None, undo: Any = refund
+) -> str:
+    name, body = step, charge if limit is None else charge_at_limit
+    # Only where it has fired, so that no run comes to depend on the new name.
+    if release.mistake == "renamed" and await _witnesses[0].has_fired(run, step):
+        await say("misled", run, step)
+        name += " renamed"
+    options: Any = {"recover": find_charge, "claim_ttl": CLAIM_TTL_SECONDS, "undo": undo, "limit": limit}
+    receipt: str = await ctx.step(name, body, run, step, side_effect=True, **options)
+    return receipt
+
+
+async def make_move(ctx: Context, run: str, step: str, move: str, release: Release) -> Any:
     match move:
         case "step":
             await say("saw", run, step, await ctx.step(step, work, run, step))
@@ -103,9 +140,14 @@ async def make_move(ctx: Context, run: str, step: str, move: str) -> Any:
         case "fork":
             return await ctx.step(step, fork_and_terminate)
         case "effect":
-            return await ctx.step(
-                step, charge, run, step, side_effect=True, recover=find_charge, claim_ttl=CLAIM_TTL_SECONDS, undo=refund
-            )
+            return await pay(ctx, run, step, release)
+        case "limited":
+            return await pay(ctx, run, step, release, limit=PROVIDER)
+        case "fee":
+            if release.number > 1 and await ctx.patched(step):
+                await say("paid", run, step, await pay(ctx, run, step, release, undo=None))
+        case "turn":
+            return await ctx.call(in_turn, f"{run}.{step}")
         case "sleep":
             await ctx.sleep(step, 0.3)
         case "event":
@@ -120,14 +162,28 @@ async def make_move(ctx: Context, run: str, step: str, move: str) -> Any:
             )
         case "map":
             moves = ["effect", "step", "effect"]
-            return await ctx.map(step, lambda c, i: make_move(c, run, f"{step}.{i}", moves[i]), range(3), concurrency=2)
+            return await ctx.map(
+                step, lambda c, i: make_move(c, run, f"{step}.{i}", moves[i], release), range(3), concurrency=2
+            )
         case "child":
             return await ctx.call(child, Plan(f"{run}.{step}", ["step", "effect"]))
     return None
 
 
 async def follow(ctx: Context, plan: Plan) -> list[Any]:
-    results = [await make_move(ctx, plan.name, f"m{index}", move) for index, move in enumerate(plan.moves)]
+    number, _, mistake = (await _witnesses[0].release()).partition(" ")
+    # Code that cannot replay a run cannot undo it either, so the runs that are to be undone are spared.
+    release, results = Release(int(number), mistake if plan.ending == "complete" else ""), list(plan.results)
+    if release.number % 2 == 0:
+        await ctx.step("added", work, plan.name, "added")
+    for index, move in list(enumerate(plan.moves))[len(results) :]:
+        if move == "continue":
+            await ctx.continue_as_new(replace(plan, results=[*results, None]))
+        result = await make_move(ctx, plan.name, f"m{index}", move, release)
+        results.append(list(result) if isinstance(result, tuple) else result)
+        if release.mistake == "typo" and move != "fee":  # after a record, without which a bug fails a run
+            await say("misled", plan.name, f"m{index}")
+            raise NameError("name 'reciept' is not defined")
     if plan.ending == "fail":
         await ctx.step("refuse", refuse)
     if plan.ending == "poison":
@@ -135,7 +191,7 @@ async def follow(ctx: Context, plan: Plan) -> list[Any]:
     if plan.ending == "cancel":
         await ctx.step("ready", say, "ready", plan.name)
         await ctx.wait_for_event("never", timeout="1h")
-    return [list(result) if isinstance(result, tuple) else result for result in results]
+    return results
 
 
 @workflow("mixed", step_retry=_RETRY)
@@ -149,4 +205,15 @@ async def child(ctx: Context, plan: Plan) -> list[Any]:
     return await follow(ctx, plan)
 
 
-registry = Registry([mixed, child])
+def _key_of(name: str) -> str:
+    return str(zlib.crc32(name.encode()) % 8)
+
+
+@workflow("in-turn", step_retry=_RETRY, limit=lambda name: _TURNS.per(_key_of(name)))
+async def in_turn(ctx: Context, name: str) -> None:
+    await ctx.step("open", say, "open", name, _key_of(name))
+    await ctx.sleep("hold", 0.05)
+    await ctx.step("close", say, "close", name, _key_of(name))
+
+
+registry = Registry([mixed, child, in_turn])

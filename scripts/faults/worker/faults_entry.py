@@ -11,12 +11,19 @@ class HttpWitness(Witness):  # type: ignore[misc]  # only in the Worker is its m
     async def has_fired(self, run: str, step: str) -> bool:
         return bool((await workers.fetch(f"{workers.env.WITNESS_URL}/{run}/{step}")).status == 200)
 
+    async def release(self) -> str:
+        return str(await (await workers.fetch(f"{workers.env.WITNESS_URL}/release")).text())
+
 
 use(HttpWitness())
 
 
 class Workflows(cloudflare.WorkflowEntrypoint):
     registry = registry
+
+
+class Coordinator(cloudflare.Coordinator):
+    pass
 
 
 class Default(cloudflare.DispatchEntrypoint):
