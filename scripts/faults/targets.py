@@ -16,7 +16,7 @@ import httpx
 from flarestep import Runtime, SendError
 from scripts.faults.checker import Freeze
 from scripts.faults.witness import Log, serve_log
-from scripts.faults.workers import LEASE_SECONDS, MISTAKES, Workers
+from scripts.faults.workers import LEASE_SECONDS, Workers
 from scripts.postgres_server import PostgresServer
 from scripts.redis_server import RedisServer
 from scripts.workerd import LocalWorker
@@ -160,7 +160,7 @@ def on_workerd(log: Log) -> Iterator[Target]:
             kill(chance)
 
         def deploy_a_mistake(chance: random.Random) -> None:
-            good, log.release = log.release, f"{log.release} {chance.choice(MISTAKES)}"
+            good, log.release = log.release, f"{log.release} bad"
             kill(chance)
             wait_for_silence()
             log.release = good

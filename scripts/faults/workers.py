@@ -14,7 +14,6 @@ from scripts.environment import ROOT
 from scripts.faults.checker import Freeze
 
 LEASE_SECONDS = 1.0
-MISTAKES = ("renamed", "typo")
 _WORKERS = 3
 
 
@@ -64,7 +63,7 @@ class Workers:
 
     def deploy_a_mistake(self, chance: random.Random) -> None:
         """One worker gets it, and is then rolled back."""
-        release, seconds = f"{self.release} {chance.choice(MISTAKES)}", chance.uniform(4, 6)
+        release, seconds = f"{self.release} bad", chance.uniform(4, 6)
         self._canaries[index := chance.randrange(_WORKERS)] = release, time.monotonic() + seconds
         self._drain(self._processes[index])
 

@@ -1,7 +1,7 @@
 """The workflow under test. It follows a plan, and tells a witness outside the system what it really does.
 
-The witness also says which release of the code this is. Each number is a safe change to the one before it. A word after
-the number is a mistake, which has to block the runs that it meets until it is rolled back.
+The witness also says which release of the code this is. Each number is a safe change to the one before it. A bad
+release has mistakes, which have to block the runs that they meet until it is rolled back.
 """
 
 import asyncio
@@ -171,9 +171,10 @@ async def make_move(ctx: Context, run: str, step: str, move: str, release: Relea
 
 
 async def follow(ctx: Context, plan: Plan) -> list[Any]:
-    number, _, mistake = (await _witnesses[0].release()).partition(" ")
+    number, _, is_bad = (await _witnesses[0].release()).partition(" ")
+    mistake = "typo" if _key_of(plan.name) < "2" else "renamed"
     # Code that cannot replay a run cannot undo it either, so the runs that are to be undone are spared.
-    release, results = Release(int(number), mistake if plan.ending == "complete" else ""), list(plan.results)
+    release, results = Release(int(number), mistake if is_bad and plan.ending == "complete" else ""), list(plan.results)
     if release.number % 2 == 0:
         await ctx.step("added", work, plan.name, "added")
     for index, move in list(enumerate(plan.moves))[len(results) :]:
