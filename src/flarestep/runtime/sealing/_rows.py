@@ -9,7 +9,7 @@ from flarestep.core.sealing._keyring import Keyring
 from flarestep.core.sealing._seal import Seal
 from flarestep.core.values._json import dumps, loads
 from flarestep.core.values._sealed import ALTERED, is_sealed
-from flarestep.runtime._store import CANCELLING, EventRow, Lease, NewRun, RunRow, StepRow
+from flarestep.runtime._store import CANCELLING, EventRow, Lease, NewRun, Progress, RunRow, StepRow
 
 _METADATA, _EXTRAS = 5, 7  # in the head of a stored envelope
 
@@ -56,9 +56,10 @@ class RunSeal:
         return row._replace(data=self._seal.seal(row.data, f"{self._salt} {row.key}")) if row.data else row
 
     def open_step(self, row: StepRow) -> StepRow:
-        if not row.data:
-            return row
         is_wait = row.key.startswith("wait:")
+        # An open wait has only names from the code, for a person to read. No replay uses them, so none needs a key.
+        if not row.data or (is_wait and row.progress is not Progress.DONE):
+            return row
         text = self._seal.open(row.data, f"{self._salt} {row.key}", is_record=not is_wait)
         # A store moves an event into its wait as it is, and the worker may have died before it sealed that anew.
         return row._replace(data=self._open_event(row.data)[1] if is_wait and text == ALTERED else text)

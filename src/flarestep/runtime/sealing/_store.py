@@ -115,7 +115,7 @@ class SealedStore(SealedProducer):
         return self.inner.record(lease, seal_of(lease).seal_step(step))
 
     async def take_event(self, lease: Lease, wait: StepRow, event_type: str) -> tuple[Signal, StepRow]:
-        signal, stored = await self.inner.take_event(lease, seal_of(lease).seal_step(wait), event_type)
+        signal, stored = await self.inner.take_event(lease, wait, event_type)
         if stored.progress is not Progress.DONE or not stored.data or signal is Signal.LOST:
             return signal, seal_of(lease).open_step(stored)
         row, bound = seal_of(lease).open_taken(stored, event_type)
