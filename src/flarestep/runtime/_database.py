@@ -4,7 +4,7 @@ A `Database` lends a step a transaction of flarestep's. A `Producer` writes into
 """
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, NoReturn, Protocol, TypeAlias, TypeVar
 
 from flarestep.core.ports import Isolation
 from flarestep.core.values._errors import InvalidInputError
@@ -46,6 +46,24 @@ def ended_by_body(how: str) -> InvalidInputError:
         f"The body of a transaction {how}. flarestep commits its writes together with the step's record when it "
         "returns, and rolls them back when it raises. Leave both to flarestep, and use a savepoint to undo a part."
     )
+
+
+class CannotEnd:
+    """The first base of a connection that a body is lent."""
+
+    def commit(self) -> NoReturn:
+        raise ended_by_body("called commit()")
+
+    def rollback(self) -> NoReturn:
+        raise ended_by_body("called rollback()")
+
+    def close(self) -> NoReturn:
+        raise ended_by_body("called close()")
+
+    def __enter__(self) -> NoReturn:
+        raise ended_by_body("used `with connection:`, which commits")
+
+    __aenter__ = __enter__
 
 
 class Database(Protocol):

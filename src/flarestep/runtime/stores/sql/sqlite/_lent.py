@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, Self, TypeVar
 
-from flarestep.runtime._database import ended_by_body
+from flarestep.runtime._database import CannotEnd, ended_by_body
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ class _Cursor(sqlite3.Cursor):
         return self.connection.admit(super().__next__)
 
 
-class LentConnection(sqlite3.Connection):
+class LentConnection(CannotEnd, sqlite3.Connection):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self._in_use = threading.RLock()
@@ -85,18 +85,6 @@ class LentConnection(sqlite3.Connection):
 
     def executescript(self, script: str, /) -> NoReturn:
         raise ended_by_body("called executescript(), which commits")
-
-    def commit(self) -> NoReturn:
-        raise ended_by_body("called commit()")
-
-    def rollback(self) -> NoReturn:
-        raise ended_by_body("called rollback()")
-
-    def close(self) -> NoReturn:
-        raise ended_by_body("called close()")
-
-    def __enter__(self) -> NoReturn:
-        raise ended_by_body("used `with connection:`, which commits")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("isolation_level", "autocommit"):
@@ -137,7 +125,7 @@ class LentConnection(sqlite3.Connection):
     def _close_and_release(self) -> None:
         try:
             self._shut_out()
-            super().rollback()
+            sqlite3.Connection.rollback(self)
         finally:
-            super().close()
+            sqlite3.Connection.close(self)
             self._in_use.release()

@@ -3,16 +3,16 @@
 So nothing that a body sets on it reaches the next. It cannot end the transaction, and is of no use after it.
 """
 
-from typing import Any, NoReturn
+from typing import Any
 
 import psycopg
 
-from flarestep.runtime._database import ended_by_body
+from flarestep.runtime._database import CannotEnd
 
 CONFLICTS = ("40001", "40P01")  # a serialization failure, a deadlock
 
 
-class _Lent:
+class _Lent(CannotEnd):
     is_taken_back = False
     conflict: psycopg.Error | None = None
     """Kept here, since the body may catch it and raise another error."""
@@ -24,20 +24,6 @@ class _Lent:
     def _note(self, error: psycopg.Error) -> None:
         if error.sqlstate in CONFLICTS:
             self.conflict = error
-
-    def commit(self) -> NoReturn:
-        raise ended_by_body("called commit()")
-
-    def rollback(self) -> NoReturn:
-        raise ended_by_body("called rollback()")
-
-    def close(self) -> NoReturn:
-        raise ended_by_body("called close()")
-
-    def __enter__(self) -> NoReturn:
-        raise ended_by_body("used `with connection:`, which commits")
-
-    __aenter__ = __enter__
 
     def __del__(self, *_: Any) -> None:
         """It does not own the connection, and so has no reason to warn that it is open."""
