@@ -1,5 +1,7 @@
 """A mistake in a `ctx` call is refused at once, in the same way on every backend."""
 
+import asyncio
+import re
 from functools import partial, wraps
 
 import pytest
@@ -65,3 +67,35 @@ def test_returning_a_step_without_awaiting_it_says_so(sandbox):
 
     with pytest.raises(RunFailedError, match="Write `return await"):
         sandbox.run(forgetful)
+
+
+def charge() -> None: ...
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda ctx: ctx.step("pay", charge, side_effect=True),
+        lambda ctx: ctx.parallel("pay", lambda ctx: ctx.step("card", charge, side_effect=True)),
+    ],
+)
+async def test_a_run_that_forgets_to_await_a_charge_blocks(call):
+    @workflow("shop")
+    async def shop(ctx):
+        await ctx.step("reserve", int)
+        call(ctx)
+
+    status = await shop.advance(id="1", store="memory://")
+    assert status.state == "blocked"
+    assert re.search('"pay" of run .* was never awaited', status.holds[0].reason)
+
+
+async def test_a_call_that_is_awaited_later_or_cancelled_is_not_forgotten():
+    @workflow("shop")
+    async def shop(ctx):
+        later = ctx.step("pay", charge, side_effect=True)
+        await ctx.step("reserve", int)
+        await later
+        asyncio.create_task(ctx.sleep("reminder", "1d")).cancel()
+
+    assert (await shop.advance(id="1", store="memory://")).state == "complete"

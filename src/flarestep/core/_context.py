@@ -163,9 +163,12 @@ class Context:
                 pending = scope.operate(run_step, spec)
         except InvalidInputError as error:
             raise self._misuse(key, error) from None
-        if scope.replay.services.interceptor is None:
-            return pending
-        return self._show("step", key, pending, fn=fn, args=args, side_effect=side_effect, recover=recover, undo=undo)
+        if scope.replay.services.interceptor is not None:
+            shown = {"fn": fn, "args": args, "side_effect": side_effect, "recover": recover, "undo": undo}
+            pending = scope.replay.services.interceptor.around_call(CallView(scope, "step", key, shown), pending)
+        if side_effect or undo is not None:
+            scope.replay.owed.append((key, pending))
+        return pending
 
     @overload
     def transaction(
@@ -221,12 +224,11 @@ class Context:
         return self._show("transaction", key, pending, fn=fn, args=args, undo=undo)
 
     def _show(self, method: str, key: StepKey, pending: Call[T], /, **arguments: Any) -> Call[T]:
-        interceptor = self._scope.replay.services.interceptor
-        return (
-            pending
-            if interceptor is None
-            else interceptor.around_call(CallView(self._scope, method, key, arguments), pending)
-        )
+        replay = self._scope.replay
+        if (interceptor := replay.services.interceptor) is not None:
+            pending = interceptor.around_call(CallView(self._scope, method, key, arguments), pending)
+        replay.owed.append((key, pending))
+        return pending
 
     def _misuse(self, key: StepKey, error: InvalidInputError) -> InvalidInputError:
         return InvalidInputError(f'Step "{key}" of {self._scope.replay}: {error}')
@@ -243,6 +245,7 @@ class Context:
 
     def continue_as_new(self, state: Any = None) -> Call[NoReturn]:
         """Start the workflow again under the same id, with `state` as its payload and an empty history."""
+        self._scope.replay.check_all_were_awaited()
         return self._scope.operate(continue_as_new, write_state(self._scope, state))
 
     def publish(self, value: Any) -> Call[None]:

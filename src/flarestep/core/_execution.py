@@ -197,6 +197,8 @@ class Execution:
             try:
                 result = await scope.perform(partial(workflow.enter, Context(scope), payload))
                 outcome = Outcome(None if replay.next_payload_json else self._encode_output(workflow, result))
+                if replay.owed:
+                    replay.check_all_were_awaited()
             except (KeyboardInterrupt, GeneratorExit):
                 raise
             except BaseException as error:

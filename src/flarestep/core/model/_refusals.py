@@ -11,7 +11,7 @@ def no_such_run(run: RunAddress) -> NotFoundError:
 
 
 def has_ended(run: RunAddress, request: str) -> SendError:
-    return conflict(f"The {run} has ended or is being undone, so it cannot {request}. Dispatch a new run.")
+    return conflict(f"The {run} has ended or is being undone, so it cannot {request}. Check its status.")
 
 
 def has_not_failed(run: RunAddress) -> SendError:
@@ -19,7 +19,10 @@ def has_not_failed(run: RunAddress) -> SendError:
 
 
 def has_been_undone(run: RunAddress) -> SendError:
-    return conflict(f"The {run} has been undone, so its finished steps no longer hold. Dispatch a new run.")
+    return conflict(
+        f"The {run} has been undone, wholly or in part, so its finished steps may no longer hold. "
+        "See what was and was not undone with `flarestep show`, and settle the rest before you dispatch a new run."
+    )
 
 
 def would_repeat_effects(run: RunAddress, reason: str = "has begun a side effect") -> SendError:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
+from inspect import CORO_CREATED, getcoroutinestate
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from flarestep.core.define._workflow import Workflow
@@ -23,6 +24,7 @@ from flarestep.core.replay.tasks._deadlines import Deadlines
 from flarestep.core.replay.tasks._tasks import Tasks
 from flarestep.core.sharing._port import Coordinator
 from flarestep.core.values._codec import Codec, UnfitValueError
+from flarestep.core.values._errors import InvalidInputError
 
 T = TypeVar("T")
 Lineage: TypeAlias = tuple[str, ...]
@@ -76,6 +78,8 @@ class Replay:
         """Steps and effects that have started. The run does not end before they do."""
         self.effects: dict[asyncio.Future[Any], Lineage] = {}
         """Side effects that have no outcome yet."""
+        self.owed: list[tuple[StepKey, Coroutine[Any, Any, Any]]] = []
+        """The calls that a run must not complete without awaiting: all but plain steps."""
         self.cancellations: list[str] = []
         """The ids of the notes which say that a task did not live to see the end of its sleep or wait."""
         tasks.on_error = partial(note_rise, cancellations=self.cancellations)
@@ -96,10 +100,22 @@ class Replay:
         while self.before_sealing:
             self.before_sealing.popitem()[1]()
         self.is_sealed = True
+        self.owed.clear()
         if self.services.deadlines is None:
             self.deadlines.close()
         for lines in self.open_lines:
             lines.go_live()
+
+    def check_all_were_awaited(self) -> None:
+        """Python would only warn, and the run would complete with a charge skipped."""
+        if unstarted := [(key, call) for key, call in self.owed if getcoroutinestate(call) == CORO_CREATED]:
+            given_to_tasks = {task.get_coro() for task in self.tasks.all_tasks()}
+            if forgotten := [(key, call) for key, call in unstarted if call not in given_to_tasks]:
+                for _, call in forgotten:
+                    call.close()
+                raise InvalidInputError(
+                    f'The call "{forgotten[0][0].path}" of {self} was never awaited, so it did not happen. Add `await`.'
+                )
 
     def note_error(self, error: BaseException) -> None:
         self.has_met_error = True
