@@ -97,6 +97,8 @@ class _InThread:
     async def result(self, deadlines: Deadlines, task: asyncio.Task[Any]) -> Any:
         while True:
             try:
+                if self.outcome.done():
+                    await asyncio.sleep(0)  # what the body asked of the loop, such as to publish, comes first
                 return await asyncio.shield(self.outcome)
             except asyncio.CancelledError:
                 spent = 0 if self._began_at is None else time.monotonic() - self._began_at
