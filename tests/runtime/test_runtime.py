@@ -408,7 +408,7 @@ async def test_a_wide_map_that_parks_is_replayed_a_bounded_number_of_times(url, 
     ("options", "message"),
     [
         ({"store": "sqlite://runs.db"}, "sqlite:///runs.db for a relative path"),
-        ({"store": "postgres://user:hunter2@db"}, "not a store's URL"),
+        ({"store": "mysql://user:hunter2@db"}, "not a store's URL"),
         ({"store": "memory://?namespce=a"}, "'namespce' is unknown"),
         ({"concurrency": 0}, "concurrency is 0"),
         ({"lease": "soon"}, "not a duration"),

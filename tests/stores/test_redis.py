@@ -295,13 +295,14 @@ async def test_time_is_the_servers(backend, monkeypatch, skew):
     assert abs((await store.read("run")).created_at - wall_clock()) < 5000
 
 
-async def test_keys_share_a_tag_and_never_expire(backend, store):
+async def test_keys_share_a_tag_and_only_those_of_the_chart_expire(backend, store):
     await put_in(store, State.WAITING, steps=[step()], workflow="a}{b")
     await store.post_event("run", "other", "1", "")
     await store.advance_cursor("nightly", None, 1, [new("queued")])
     await put_in(store, State.FAILED, "failed")
     assert {key.partition("}")[0] for key in backend.command("KEYS", "*")} == {"flarestep:{" + backend.namespace}
-    assert backend.command("INFO")["db0"]["expires"] == 0
+    expiring = [key for key in backend.command("KEYS", "*") if backend.command("PTTL", key) >= 0]
+    assert [key.split(":")[2] for key in expiring] == ["endings"]
 
 
 async def test_a_forked_process_makes_its_own_connections(backend):

@@ -35,7 +35,7 @@ from tests.transactions.support import AT_ONCE, enter, enter_async, execute, ser
 BODIES = pytest.mark.parametrize("body", [enter, enter_async])
 
 
-class Overdrawn(NonRetryableError):
+class NoFunds(NonRetryableError):
     pass
 
 
@@ -94,11 +94,11 @@ async def test_an_attempt_that_fails_leaves_nothing(db, error):
 async def test_a_final_error_reaches_the_workflow_and_leaves_nothing(db):
     def overdraw(connection):
         enter(connection, 1)
-        raise Overdrawn("no funds")
+        raise NoFunds("no funds")
 
     @workflow("pay")
     async def pay(ctx):
-        with suppress(Overdrawn):
+        with suppress(NoFunds):
             await ctx.transaction("overdraw", overdraw)
         await ctx.sleep("rest", "1ms")
         return await ctx.transaction("fee", enter, 2)
@@ -296,7 +296,7 @@ async def test_undos_are_transactions_that_run_last_first(db):
         await ctx.transaction("enter", enter_async, 3, undo=take_back)
         with suppress(RetryExhaustedError):
             await ctx.transaction("enter", lambda connection, cents: connection.execute("bad"), 4, undo=take_back)
-        raise Overdrawn
+        raise NoFunds
 
     async with serving([fails], db.store) as client:
         run = await client.dispatch(fails)
@@ -313,7 +313,7 @@ async def test_a_restart_is_refused_and_a_retry_repeats_nothing(db):
 
     def second(connection):
         if is_down:
-            raise Overdrawn
+            raise NoFunds
         return enter(connection, 2)
 
     @workflow("two")

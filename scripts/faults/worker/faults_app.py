@@ -59,6 +59,12 @@ class Plan:
 class Release(NamedTuple):
     number: int
     mistake: str
+    may_be_behind: bool = False
+    """It has passed over a fee that a later release may have paid. Its plain steps then leave no mark that counts."""
+
+    async def see(self, run: str, step: str, token: str) -> None:
+        if not self.may_be_behind:
+            await say("saw", run, step, token)
 
 
 class Refused(NonRetryableError):
@@ -134,9 +140,9 @@ async def pay(
 async def make_move(ctx: Context, run: str, step: str, move: str, release: Release) -> Any:
     match move:
         case "step":
-            await say("saw", run, step, await ctx.step(step, work, run, step))
+            await release.see(run, step, await ctx.step(step, work, run, step))
         case "blob":
-            await say("saw", run, step, (await ctx.step(step, work_on_much, run, step)).rstrip("."))
+            await release.see(run, step, (await ctx.step(step, work_on_much, run, step)).rstrip("."))
         case "fork":
             return await ctx.step(step, fork_and_terminate)
         case "effect":
@@ -180,6 +186,8 @@ async def follow(ctx: Context, plan: Plan) -> list[Any]:
     for index, move in list(enumerate(plan.moves))[len(results) :]:
         if move == "continue":
             await ctx.continue_as_new(replace(plan, results=[*results, None]))
+        if move == "fee" and release.number == 1:
+            release = release._replace(may_be_behind=True)
         result = await make_move(ctx, plan.name, f"m{index}", move, release)
         results.append(list(result) if isinstance(result, tuple) else result)
         if release.mistake == "typo" and move != "fee":  # after a record, without which a bug fails a run

@@ -140,7 +140,8 @@ async def test_any_text_comes_back_as_from_sqlite(backend, backend_of, text, tog
         await asyncio.gather(*[store.post_event(each, text, text, text) for each in ids])
         await asyncio.gather(*[store.finish(run.lease, State.FAILED, text, text, cause=text) for run in leased])
         listed = await store.list_runs(RunFilter(cause=text), 9, None)
-        return leased, listed[0], await asyncio.gather(*[snapshot(store, each) for each in ids])
+        without_epochs = [run._replace(lease=run.lease.id) for run in leased]  # which other tests have raised
+        return without_epochs, listed[0], await asyncio.gather(*[snapshot(store, each) for each in ids])
 
     with closing(backend_of("memory")) as sqlite:
         assert await play(backend.open()) == await play(sqlite.open())

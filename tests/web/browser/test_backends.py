@@ -146,7 +146,7 @@ async def test_dead_letters_are_retried_by_selection_and_then_by_cause(backend, 
     await failed_are(3)
     await backend.write(book := backend.client.get("none", batch), "mended")
     await page.goto("./?still=1")
-    await follow(page, "ConnectionError in ship")
+    await page.locator('a[href*="inspected%2Foutage&cause="]', has_text="ConnectionError in ship").click()
     await page.get_by_label(f"Select {batch} 0").check()
     await press(page, "Retry selected…")
     await press(page, "Retry 1 run")

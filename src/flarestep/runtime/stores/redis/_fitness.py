@@ -16,7 +16,7 @@ def inspect(address: str, info: Mapping[str, str], config: Mapping[str, str], *,
         raise InvalidInputError(
             f"Redis at {address} is version {version}. Upgrade it to {_OLDEST_MAJOR_VERSION}.0 or later."
         )
-    # The volatile policies evict only keys that expire, and ours never do.
+    # The volatile policies evict only keys that expire, and none of ours that holds a run does.
     policy = info.get("maxmemory_policy") or config.get("maxmemory-policy")
     if policy and policy != "noeviction" and not policy.startswith("volatile-"):
         raise InvalidInputError(
