@@ -198,6 +198,35 @@ async def test_a_worker_that_falls_silent_loses_its_locks_and_cannot_commit(post
     assert postgres.entries() == [5]
 
 
+async def test_a_transaction_left_open_on_some_runs_stops_no_other_run(postgres):
+    held, release = [], asyncio.Event()
+
+    async def hold() -> None:
+        held.append(1)
+        await release.wait()
+
+    @workflow("held")
+    async def held_flow(ctx):
+        await ctx.step("hold", hold)
+
+    @workflow("long")
+    async def long_flow(ctx, steps: int):
+        for _ in range(steps):
+            await ctx.step("pause", asyncio.sleep, 0.1)
+        return "done"
+
+    async with serving([held_flow, long_flow], postgres.store, lease="2s") as client:
+        runs = [await client.dispatch(held_flow) for _ in range(12)]
+        await until(lambda: len(held) == len(runs))
+        async with await psycopg.AsyncConnection.connect(postgres.url) as connection:
+            for run in runs:
+                await run.send_event("note", transaction=connection)
+            for steps in (25, 1):  # one outlasts a lease, and one starts after the held runs' leases have run out
+                assert await (await client.dispatch(long_flow, steps)).result(PATIENCE) == "done"
+        release.set()
+        await asyncio.gather(*[run.result(PATIENCE) for run in runs])
+
+
 async def lease_one(store):
     await store.create([NewRun("r", "w", "envelope")])
     return (await store.lease_due(["w"], 1, 60_000)).runs[0].lease

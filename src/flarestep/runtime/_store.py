@@ -380,8 +380,11 @@ class Store(Protocol):
         Its cost does not grow with the runs that `build` has tried already.
         """
 
-    def renew(self, leases: Sequence[Lease], lease_millis: int) -> Sequence[Signal]:
-        """Blocks, and is called from a thread of its own, so that a stalled event loop keeps its leases."""
+    def renew(self, leases: Sequence[Lease], lease_millis: int) -> Sequence[Signal | None]:
+        """Blocks, and is called from a thread of its own, so that a stalled event loop keeps its leases.
+
+        None for a lease that was not renewed because an application's transaction has locked its run.
+        """
 
     def record(self, lease: Lease, step: StepRow) -> Awaitable[Signal]:
         """Write or replace a step. One that is done resets `recoveries`."""

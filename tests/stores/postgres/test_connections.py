@@ -13,6 +13,7 @@ from flarestep.core.model._status import State
 from flarestep.runtime._store import EVERYTHING, WORK, Signal, StoreUnavailableError
 from flarestep.runtime.execution._leases import persist
 from flarestep.runtime.stores.sql.postgres.link import _flights, _wire
+from flarestep.runtime.stores.sql.postgres.link._herald import Herald
 from flarestep.runtime.stores.sql.postgres.link._wire import Wire
 from scripts.benchmarks._serving import serving
 from scripts.postgres_server import PgBouncer, PostgresServer
@@ -86,6 +87,7 @@ async def test_more_topics_than_one_notification_holds_are_all_heard(backend):
 
 
 async def test_a_batch_of_the_commonest_transitions_takes_one_round_trip(store, monkeypatch):
+    monkeypatch.setattr(Herald, "tell_soon", lambda *_: None)  # its thread sends notices whenever their time comes
     await start(store, "warm")
     await store.finish((await start(store, "first")), State.COMPLETE, "1", None)
     await store.create([new("turn")])

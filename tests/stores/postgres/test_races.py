@@ -67,8 +67,7 @@ async def test_a_run_that_is_locked_holds_up_no_other(backend, store, theirs):
     assert await beside is Signal.GO
     assert [run.lease.id for run in (await store.lease_due(["orders"], 9, LEASE)).runs] == ["due"]
     assert (await store.lease_due(["orders"], 9, LEASE)).next_due > backend.clock.now  # or a worker would spin
-    with pytest.raises(StoreUnavailableError, match="left open"):  # its holder must not count on the lease
-        store.renew([locked, free], 2 * LEASE)
+    assert store.renew([locked, free], 2 * LEASE) == [None, Signal.GO]
     assert await standing(store, "free") == (State.RUNNING, backend.clock.now + 2 * LEASE)
     assert not waiting.done()
     theirs.commit()

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -74,11 +74,12 @@ class Heartbeat:
         self.forsaken: Callable[[], Collection[Holding]] = tuple
         """Is called before each beat, on its thread, for the leases that are to run out."""
         self._has_left_some_out = False
+        self._locked: Collection[Lease] = ()  # by an application's transaction, which keeps other workers off them too
 
     @property
     def is_current(self) -> bool:
         """Whether every lease held has been renewed in time. They are renewed together, so the oldest tells."""
-        oldest = next(iter(self.held.values()), None)
+        oldest = next((holding for lease, holding in self.held.items() if lease not in self._locked), None)
         return oldest is None or (not self._has_left_some_out and (oldest.is_fresh or oldest.signal is Signal.LOST))
 
     def hold(self, lease: Lease, asked_at: float) -> Holding:
@@ -122,15 +123,17 @@ class Heartbeat:
         except Exception as error:
             LOGGER.debug("Leases were not renewed: %s", error)
             return
-        for holding, signal in zip(holdings, signals, strict=True):
+        heard = {holding: signal for holding, signal in zip(holdings, signals, strict=True) if signal is not None}
+        for holding, signal in heard.items():
             holding.valid_until = 0 if signal is Signal.LOST else asked_at + self._lease_millis / 1000
+        self._locked = {holding.lease for holding in holdings if holding not in heard}
         self._has_left_some_out = bool(forsaken)
         with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(_pass_on, holdings, signals)
+            loop.call_soon_threadsafe(_pass_on, heard)
 
 
-def _pass_on(holdings: list[Holding], signals: Sequence[Signal]) -> None:
-    for holding, signal in zip(holdings, signals, strict=True):
+def _pass_on(heard: Mapping[Holding, Signal]) -> None:
+    for holding, signal in heard.items():
         holding.beats += 1
         holding.hear(signal)
         holding.on_news()  # also makes up for an announcement of an event that was lost

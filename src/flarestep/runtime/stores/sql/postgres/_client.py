@@ -117,9 +117,10 @@ class Client(ForkAware):
                 return
         self._pool.in_thread(partial(self._serve, key))  # behind the other subjects
 
-    def run(self, transition: Transition) -> Any:
-        """Blocks, and does not wait long for a lock. Gives the result or the error."""
-        return self._translate(self._attempt([transition])[0][0])
+    def run_unless_locked(self, transition: Transition) -> Any:
+        """Blocks. Gives the result or the error, or None after a short wait for a lock."""
+        answer = self._attempt([transition])[0][0]
+        return None if _is_contention(answer) else self._translate(answer)
 
     def _translate(self, answer: Any) -> Any:
         return self.server.translate(answer) if isinstance(answer, Exception) else answer

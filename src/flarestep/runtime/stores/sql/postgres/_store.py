@@ -176,7 +176,7 @@ class PostgresStore:
     ) -> Awaitable[Sequence[LeasedRun]]:
         return self._write(None, leasing.lease_blocked, workflows, build, limit, lease_millis)
 
-    def renew(self, leases: Sequence[Lease], lease_millis: int) -> Sequence[Signal]:
+    def renew(self, leases: Sequence[Lease], lease_millis: int) -> Sequence[Signal | None]:
         return renew(self._client, leases, lease_millis)
 
     def record(self, lease: Lease, step: StepRow) -> Awaitable[Signal]:
