@@ -19,7 +19,8 @@ from flarestep.core.model._status import State
 from flarestep.core.sharing._cell import Cell, Clear, Request
 from flarestep.core.values._names import child_event_type
 from flarestep.runtime import PostgresStore
-from flarestep.runtime._store import Lease, NewRun, Progress, Signal, StepRow, Store, Verdict
+from flarestep.runtime._rows import Lease, NewRun, Progress, Signal, StepRow, Verdict
+from flarestep.runtime._store import Store
 from scripts.postgres_server import PostgresServer
 
 Call: TypeAlias = Callable[[Store], Awaitable[Any]]

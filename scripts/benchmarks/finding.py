@@ -19,7 +19,8 @@ from flarestep.core.values._durations import DAY, from_epoch_millis
 from flarestep.core.values._json import dumps
 from flarestep.runtime._formats import new_run
 from flarestep.runtime._open import open_store
-from flarestep.runtime._store import Lease, Store
+from flarestep.runtime._rows import Lease
+from flarestep.runtime._store import Store
 from scripts.benchmarks._measure import Figures, check
 
 CROWDS = {

@@ -22,7 +22,8 @@ from flarestep.core.values._durations import DAY
 from flarestep.core.values._json import dumps
 from flarestep.runtime._formats import fresh_salt, new_run
 from flarestep.runtime._open import open_store
-from flarestep.runtime._store import Lease, NewRun, Progress, StepRow, Store
+from flarestep.runtime._rows import Lease, NewRun, Progress, StepRow
+from flarestep.runtime._store import Store
 from flarestep.web import serve
 from scripts.benchmarks._options import Options
 from scripts.benchmarks._processes import background, scratch_folder

@@ -13,7 +13,7 @@ import psycopg
 from flarestep import State
 from flarestep.core.model._status import RunFilter
 from flarestep.runtime import PostgresStore
-from flarestep.runtime._store import NewRun
+from flarestep.runtime._rows import NewRun
 from scripts.benchmarks._install import peers_python
 from scripts.benchmarks._measure import Figures, check, medians
 from scripts.benchmarks._options import Options

@@ -18,7 +18,7 @@ import redis
 from flarestep import AsyncClient, Runtime, State
 from flarestep.core.values._durations import DAY
 from flarestep.runtime._open import open_store
-from flarestep.runtime._store import NewRun
+from flarestep.runtime._rows import NewRun
 from scripts.benchmarks._measure import Figures, check, timed
 from scripts.benchmarks._serving import serving
 from scripts.benchmarks.features import TICK, Job, echo, exercise, registry, sleeper

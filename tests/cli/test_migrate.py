@@ -5,7 +5,7 @@ import pytest
 
 from flarestep import InvalidInputError, State
 from flarestep.runtime import PostgresStore
-from flarestep.runtime._store import Signal
+from flarestep.runtime._rows import Signal
 from tests.stores.support import labels, new, prune, start
 
 

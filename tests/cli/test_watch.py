@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from flarestep import AsyncClient, Registry, Runtime, SendError, current_step, workflow
-from flarestep.runtime._store import Retention
+from flarestep.runtime._rows import Retention
 from flarestep.web import create_app
 
 TOKEN = "a-token-of-some-length"

@@ -20,7 +20,7 @@ from flarestep.core.sealing._keyring import Keyring
 from flarestep.core.sealing._seal import Seal
 from flarestep.core.values._formats import SEALED_FORMAT
 from flarestep.core.values._json import dumps
-from flarestep.runtime._store import Progress, RunRow, StepRow
+from flarestep.runtime._rows import Progress, RunRow, StepRow
 from flarestep.runtime.sealing._rows import RunSeal
 from tests.formats.backends import Blobs
 

@@ -6,7 +6,7 @@ import time
 from flarestep.core.ports import Entry, StepCall
 from flarestep.core.replay.tasks._tasks import Tasks
 from flarestep.runtime._adapter import _step_info
-from flarestep.runtime._store import NewRun, Progress, StepRow
+from flarestep.runtime._rows import NewRun, Progress, StepRow
 from flarestep.runtime.execution._engine import StoreEngine
 from flarestep.runtime.execution._leases import Holding
 from flarestep.runtime.execution._lifecycle import Lifecycle

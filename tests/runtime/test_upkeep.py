@@ -11,7 +11,7 @@ from moto.server import ThreadedMotoServer
 
 from flarestep import Context, Cron, NotFoundError, Runtime, State, StepBlockedError, workflow
 from flarestep.runtime import S3Blobs, SQLiteStore
-from flarestep.runtime._store import Retention
+from flarestep.runtime._rows import Retention
 
 
 def scheduled(schedule="0 * * * *", **options):

@@ -4,10 +4,9 @@ from dataclasses import dataclass, field
 
 from flarestep.core.model._status import State
 from flarestep.core.values._names import child_event_type
-from flarestep.runtime._store import (
+from flarestep.runtime._rows import (
     CANCELLING,
     DEFAULT_RETENTION,
-    LONGEST_REPRIEVE,
     LeasedRun,
     NewRun,
     Outlook,
@@ -16,6 +15,7 @@ from flarestep.runtime._store import (
     Signal,
     Verdict,
 )
+from flarestep.runtime._store import LONGEST_REPRIEVE
 from tests.stores.model_turns import Turns
 
 

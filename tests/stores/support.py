@@ -13,7 +13,7 @@ import redis
 from flarestep.core.model._envelope import make_envelope
 from flarestep.core.model._status import State
 from flarestep.core.model.finding._labels import write_labels
-from flarestep.runtime._store import DEFAULT_RETENTION, NewRun, Progress, Signal, StepRow
+from flarestep.runtime._rows import DEFAULT_RETENTION, NewRun, Progress, Signal, StepRow
 from flarestep.runtime.stores.redis._redis import RedisStore
 from flarestep.runtime.stores.redis._scripts import REDIS_FORMAT
 from flarestep.runtime.stores.sql.postgres._schema import POSTGRES_FORMAT

@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from flarestep.core.model._status import RunFilter, State
 from flarestep.core.values._names import child_event_type
-from flarestep.runtime._store import DEFAULT_RETENTION, EventRow, Progress, Verdict
+from flarestep.runtime._rows import DEFAULT_RETENTION, EventRow, Progress, Verdict
 from tests.stores import model_finding
 from tests.stores.model import Life, Model
 from tests.stores.support import FINISHED, labels, new, note, step, wait

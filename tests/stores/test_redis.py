@@ -10,12 +10,8 @@ import redis.asyncio
 from flarestep.core.model._status import State
 from flarestep.core.values._durations import wall_clock
 from flarestep.core.values._errors import InvalidInputError
-from flarestep.runtime._store import (
-    EVERYTHING,
-    WORK,
-    Signal,
-    StoreUnavailableError,
-)
+from flarestep.runtime._rows import Signal
+from flarestep.runtime._store import EVERYTHING, WORK, StoreUnavailableError
 from flarestep.runtime.stores.redis._redis import RedisStore
 from scripts.redis_server import RedisServer
 from tests.stores.support import (

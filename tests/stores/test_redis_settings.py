@@ -10,10 +10,7 @@ import redis.asyncio
 from flarestep import AsyncClient
 from flarestep.core.model._status import State
 from flarestep.core.values._errors import InvalidInputError
-from flarestep.runtime._store import (
-    EVERYTHING,
-    StoreUnavailableError,
-)
+from flarestep.runtime._store import EVERYTHING, StoreUnavailableError
 from flarestep.runtime.stores.redis._fitness import inspect
 from flarestep.runtime.stores.redis._redis import RedisStore
 from scripts.ports import free_port

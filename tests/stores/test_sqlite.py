@@ -7,12 +7,8 @@ import pytest
 
 from flarestep.core.model._status import State
 from flarestep.core.values._errors import InvalidInputError
-from flarestep.runtime._store import (
-    WORK,
-    NewRun,
-    Signal,
-    StoreUnavailableError,
-)
+from flarestep.runtime._rows import NewRun, Signal
+from flarestep.runtime._store import WORK, StoreUnavailableError
 from flarestep.runtime.stores.sql.sqlite import _connection
 from flarestep.runtime.stores.sql.sqlite._store import SQLiteStore
 from tests.stores.support import (

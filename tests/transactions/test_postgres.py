@@ -22,7 +22,7 @@ from flarestep import (
 )
 from flarestep.runtime import PostgresStore
 from flarestep.runtime._database import ConflictError, Terms
-from flarestep.runtime._store import NewRun, Progress, Signal, StepRow
+from flarestep.runtime._rows import NewRun, Progress, Signal, StepRow
 from flarestep.runtime.execution import _transacting
 from scripts.ports import LOOPBACK
 from scripts.postgres_server import PgBouncer, PostgresServer

@@ -58,7 +58,8 @@ from flarestep.runtime._formats import (
 from flarestep.runtime._key_use import KeyUse
 from flarestep.runtime._libraries import reach
 from flarestep.runtime._open import OpenStore, open_store
-from flarestep.runtime._store import Outlook, Progress, RunRow, StepRow, Store, StoreUnavailableError, Verdict
+from flarestep.runtime._rows import Outlook, Progress, RunRow, StepRow, Verdict
+from flarestep.runtime._store import Store, StoreUnavailableError
 from flarestep.runtime._topics import Topics
 
 if TYPE_CHECKING:

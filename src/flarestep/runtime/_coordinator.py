@@ -6,7 +6,8 @@ from typing import Any, TypeVar, cast
 
 from flarestep.core.ports import Engine
 from flarestep.core.sharing._cell import Request
-from flarestep.runtime._store import LeaseLostError, Signal, Store, cell_topic
+from flarestep.runtime._rows import Signal
+from flarestep.runtime._store import LeaseLostError, Store, cell_topic
 from flarestep.runtime._topics import Topics
 from flarestep.runtime.execution._engine import StoreEngine
 from flarestep.runtime.execution._leases import persist

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, NoReturn, Protocol, TypeAlias, Type
 
 from flarestep.core.ports import Isolation
 from flarestep.core.values._errors import InvalidInputError
-from flarestep.runtime._store import Lease, NewRun, Signal, StepRow, Verdict
+from flarestep.runtime._rows import Lease, NewRun, Signal, StepRow, Verdict
 
 T = TypeVar("T")
 Body: TypeAlias = Callable[[Any], Awaitable[StepRow]]

@@ -18,7 +18,7 @@ from flarestep.core.ports import Delivery, Entry, Event, HeldEvent
 from flarestep.core.values._codec import Codec
 from flarestep.core.values._errors import InvalidInputError
 from flarestep.core.values._json import dumps, loads
-from flarestep.runtime._store import EventRow, NewRun, Progress, StepRow
+from flarestep.runtime._rows import EventRow, NewRun, Progress, StepRow
 
 STORED_ENVELOPE_FORMAT = 2
 """Format 1 has a head of seven fields. Format 2 adds an object, whose unknown keys a reader ignores."""

@@ -6,7 +6,8 @@ from contextlib import suppress
 
 from flarestep.core.define._registry import Registry
 from flarestep.core.values._durations import SECOND
-from flarestep.runtime._store import Retention, Store
+from flarestep.runtime._rows import Retention
+from flarestep.runtime._store import Store
 
 _REPEAT_MILLIS = 20 * SECOND
 _VALID_MILLIS = 3 * _REPEAT_MILLIS

@@ -3,7 +3,8 @@ from collections.abc import Sequence
 
 from flarestep.core.replay._logging import LOGGER
 from flarestep.runtime._blob_stores import PrunableBlobs
-from flarestep.runtime._store import Retention, Store
+from flarestep.runtime._rows import Retention
+from flarestep.runtime._store import Store
 
 _BATCH = 200
 

@@ -22,8 +22,9 @@ from flarestep.runtime._database import database_of
 from flarestep.runtime._open import open_store
 from flarestep.runtime._presence import Presence
 from flarestep.runtime._pruner import Pruner
+from flarestep.runtime._rows import Retention
 from flarestep.runtime._scheduler import Scheduler
-from flarestep.runtime._store import Retention, Store, StoreUnavailableError
+from flarestep.runtime._store import Store, StoreUnavailableError
 from flarestep.runtime.execution._alarms import ring_all_due
 from flarestep.runtime.execution._deployment import Deployment
 from flarestep.runtime.execution._worker import Worker

@@ -5,10 +5,7 @@ import threading
 import pytest
 
 from flarestep.core.model._status import State
-from flarestep.runtime._store import (
-    EVERYTHING,
-    WORK,
-)
+from flarestep.runtime._store import EVERYTHING, WORK
 from tests.stores.support import (
     LEASE,
     START,

@@ -8,7 +8,8 @@ from cases.cells import Append, Do, ReadLog
 from flarestep import InvalidInputError
 from flarestep.core.model._status import State
 from flarestep.core.sharing._cell import Request
-from flarestep.runtime._store import DEFAULT_RETENTION, LeaseLostError, NewRun, alarm_topic, cell_topic
+from flarestep.runtime._rows import DEFAULT_RETENTION, NewRun
+from flarestep.runtime._store import LeaseLostError, alarm_topic, cell_topic
 from tests.conformance.test_cells import call
 from tests.stores.support import LEASE, Ear
 

@@ -3,13 +3,7 @@ import asyncio
 import pytest
 
 from flarestep.core.model._status import State
-from flarestep.runtime._store import (
-    CANCELLING,
-    Progress,
-    RunRow,
-    Signal,
-    Verdict,
-)
+from flarestep.runtime._rows import CANCELLING, Progress, RunRow, Signal, Verdict
 from tests.stores.support import (
     FINISHED,
     LEASE,

@@ -1,7 +1,8 @@
 import pytest
 
 from flarestep.core.model._status import State
-from flarestep.runtime._store import LeasedRuns, NewRun, RunRow, Store
+from flarestep.runtime._rows import LeasedRuns, NewRun, RunRow
+from flarestep.runtime._store import Store
 from tests.stores.support import FINISHED, LEASE, START, UNFINISHED, new, put_in, snapshot, standing, state_of
 
 

@@ -3,12 +3,7 @@ import asyncio
 import pytest
 
 from flarestep.core.model._status import State
-from flarestep.runtime._store import (
-    Outlook,
-    Progress,
-    Signal,
-    Verdict,
-)
+from flarestep.runtime._rows import Outlook, Progress, Signal, Verdict
 from tests.stores.support import (
     FINISHED,
     START,

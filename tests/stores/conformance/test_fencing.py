@@ -1,7 +1,7 @@
 import pytest
 
 from flarestep.core.model._status import State
-from flarestep.runtime._store import Signal
+from flarestep.runtime._rows import Signal
 from tests.stores.support import LEASE, START, lease_one, new, note, prune, put_in, snapshot, start, step, wait
 
 

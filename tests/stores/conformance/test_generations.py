@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from flarestep.core.model._status import State
-from flarestep.runtime._store import DEFAULT_RETENTION, EventRow, Signal
+from flarestep.runtime._rows import DEFAULT_RETENTION, EventRow, Signal
 from tests.stores.support import lease_one, new, start, step, wait
 
 

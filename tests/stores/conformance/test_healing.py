@@ -3,7 +3,8 @@
 import pytest
 
 from flarestep.core.model._status import State
-from flarestep.runtime._store import BLOCKED, MAX_BUILDS, Signal
+from flarestep.runtime._rows import Signal
+from flarestep.runtime._store import BLOCKED, MAX_BUILDS
 from tests.stores.support import LEASE, START, Ear, lease_one, new, note, standing, start, step
 
 

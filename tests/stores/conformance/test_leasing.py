@@ -3,14 +3,7 @@ import asyncio
 import pytest
 
 from flarestep.core.model._status import State
-from flarestep.runtime._store import (
-    CANCELLING,
-    Lease,
-    LeasedRun,
-    LeasedRuns,
-    Progress,
-    Signal,
-)
+from flarestep.runtime._rows import CANCELLING, Lease, LeasedRun, LeasedRuns, Progress, Signal
 from tests.stores.support import (
     FINISHED,
     LEASE,

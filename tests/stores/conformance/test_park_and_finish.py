@@ -2,7 +2,7 @@ import pytest
 
 from flarestep.core.model._status import State
 from flarestep.core.values._names import child_event_type
-from flarestep.runtime._store import CANCELLING, Progress, RunRow, Signal, Verdict
+from flarestep.runtime._rows import CANCELLING, Progress, RunRow, Signal, Verdict
 from tests.stores.support import FINISHED, START, lease_one, new, put_in, snapshot, standing, start, wait
 
 

@@ -2,7 +2,8 @@ import pytest
 
 from flarestep.core.model._status import RunFilter, State
 from flarestep.core.values._durations import DAY
-from flarestep.runtime._store import DEFAULT_RETENTION, LONGEST_REPRIEVE, SWEEPER_PATIENCE, Retention, Verdict
+from flarestep.runtime._rows import DEFAULT_RETENTION, Retention, Verdict
+from flarestep.runtime._store import LONGEST_REPRIEVE, SWEEPER_PATIENCE
 from tests.stores.support import (
     LEASE,
     START,

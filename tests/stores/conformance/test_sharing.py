@@ -8,10 +8,7 @@ import pytest
 from flarestep.core.model._status import RunFilter, State
 from flarestep.core.values._durations import wall_clock
 from flarestep.core.values._errors import InvalidInputError
-from flarestep.runtime._store import (
-    LeasedRuns,
-    Signal,
-)
+from flarestep.runtime._rows import LeasedRuns, Signal
 from tests.stores.support import (
     LEASE,
     Ear,

@@ -3,14 +3,7 @@ import asyncio
 import pytest
 
 from flarestep.core.model._status import RunFilter, State
-from flarestep.runtime._store import (
-    LONG_HISTORY_ROWS,
-    LongHistory,
-    NewRun,
-    Progress,
-    Signal,
-    Verdict,
-)
+from flarestep.runtime._rows import LONG_HISTORY_ROWS, LongHistory, NewRun, Progress, Signal, Verdict
 from tests.stores.support import (
     LEASE,
     START,

@@ -10,7 +10,8 @@ import pytest
 
 from flarestep import AsyncClient, Context, InvalidInputError, Runtime, workflow
 from flarestep.core.model._status import State
-from flarestep.runtime._store import EVERYTHING, WORK, Signal, StoreUnavailableError
+from flarestep.runtime._rows import Signal
+from flarestep.runtime._store import EVERYTHING, WORK, StoreUnavailableError
 from flarestep.runtime.execution._leases import persist
 from flarestep.runtime.stores.sql.postgres.link import _flights, _wire
 from flarestep.runtime.stores.sql.postgres.link._herald import Herald

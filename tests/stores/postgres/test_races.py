@@ -7,7 +7,8 @@ import pytest
 from cases.cells import Do
 
 from flarestep.core.model._status import State
-from flarestep.runtime._store import Signal, StoreUnavailableError, Verdict
+from flarestep.runtime._rows import Signal, Verdict
+from flarestep.runtime._store import StoreUnavailableError
 from flarestep.runtime.stores.sql import _requests as requests
 from flarestep.runtime.stores.sql.postgres import _batches as batches
 from flarestep.runtime.stores.sql.postgres import _client, _transaction

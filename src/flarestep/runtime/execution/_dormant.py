@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from flarestep.runtime._store import Lease, LeasedRun, LongHistory
+from flarestep.runtime._rows import Lease, LeasedRun, LongHistory
 from flarestep.runtime.execution._deployment import LiveRun
 
 _DEFAULT_BYTES = 64 * 2**20

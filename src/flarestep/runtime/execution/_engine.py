@@ -25,7 +25,8 @@ from flarestep.core.values._durations import from_epoch_millis
 from flarestep.core.values._retry_after import MOST_POSTPONEMENTS
 from flarestep.core.values._sealed import is_sealed
 from flarestep.runtime._formats import read_claim, read_delivery, read_journal, write_awaited, write_claim
-from flarestep.runtime._store import Progress, Reply, Signal, StepRow, Store, StoreUnavailableError
+from flarestep.runtime._rows import Progress, Signal, StepRow
+from flarestep.runtime._store import Reply, Store, StoreUnavailableError
 from flarestep.runtime.execution._leases import persist
 from flarestep.runtime.execution._lifecycle import Lifecycle
 from flarestep.runtime.execution._transacting import Transacting

@@ -19,7 +19,7 @@ from flarestep.core.replay.tasks._tasks import Tasks
 from flarestep.core.values._json import dumps, loads
 from flarestep.runtime._formats import cause_of_retrying, fresh_salt, held_rows, new_run, read_envelope
 from flarestep.runtime._key_use import KeyUse
-from flarestep.runtime._store import (
+from flarestep.runtime._rows import (
     CANCELLING,
     LONG_HISTORY_ROWS,
     EventRow,
@@ -29,8 +29,8 @@ from flarestep.runtime._store import (
     Retention,
     Signal,
     StepRow,
-    Store,
 )
+from flarestep.runtime._store import Store
 from flarestep.runtime.execution._deployment import Deployment, LiveRun
 from flarestep.runtime.execution._dormant import DormantRuns
 from flarestep.runtime.execution._engine import StoreEngine

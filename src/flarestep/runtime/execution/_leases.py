@@ -8,7 +8,8 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from flarestep.core.replay._logging import LOGGER
-from flarestep.runtime._store import Lease, Signal, Store, StoreUnavailableError
+from flarestep.runtime._rows import Lease, Signal
+from flarestep.runtime._store import Store, StoreUnavailableError
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ A suspect is QUEUING before it is WORKING. A lost lease leads from any phase to 
 import asyncio
 from enum import Enum, auto
 
-from flarestep.runtime._store import Signal
+from flarestep.runtime._rows import Signal
 from flarestep.runtime.execution._leases import Holding
 
 

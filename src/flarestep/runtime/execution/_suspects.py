@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from flarestep.core.model._failure import Failure
 from flarestep.core.values._json import dumps
-from flarestep.runtime._store import Progress, StepRow
+from flarestep.runtime._rows import Progress, StepRow
 
 # One crash is no sign of guilt, since any deploy or lost machine causes it.
 _SUSPECT_FROM = 2

@@ -7,7 +7,7 @@ from functools import partial
 from flarestep.core.model._failure import Failure, undo_missing
 from flarestep.core.model._records import has_result, kind_of, read_record, write_failure, write_record
 from flarestep.core.ports import StepCall, UndoCall, UndoFailed
-from flarestep.runtime._store import Progress, StepRow
+from flarestep.runtime._rows import Progress, StepRow
 from flarestep.runtime.execution._engine import StoreEngine
 
 _MISSING = undo_missing(None).type

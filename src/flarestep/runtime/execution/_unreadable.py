@@ -11,7 +11,8 @@ from flarestep.core.values._durations import HOUR, MINUTE
 from flarestep.core.values._sealed import SEALED, is_sealed, key_id_of
 from flarestep.runtime._formats import read_envelope
 from flarestep.runtime._key_use import KeyUse
-from flarestep.runtime._store import LeasedRun, StepRow, Store
+from flarestep.runtime._rows import LeasedRun, StepRow
+from flarestep.runtime._store import Store
 from flarestep.runtime.execution._deployment import Deployment
 from flarestep.runtime.execution._leases import persist
 

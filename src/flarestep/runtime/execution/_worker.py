@@ -9,16 +9,8 @@ from typing import Any
 from flarestep.core.replay._logging import LOGGER
 from flarestep.core.replay.tasks._deadlines import Deadlines
 from flarestep.runtime._key_use import KeyUse
-from flarestep.runtime._store import (
-    ALARM,
-    BLOCKED,
-    EVERYTHING,
-    WORK,
-    LeasedRun,
-    Retention,
-    Store,
-    StoreUnavailableError,
-)
+from flarestep.runtime._rows import LeasedRun, Retention
+from flarestep.runtime._store import ALARM, BLOCKED, EVERYTHING, WORK, Store, StoreUnavailableError
 from flarestep.runtime.execution._alarms import Alarms
 from flarestep.runtime.execution._deployment import Deployment
 from flarestep.runtime.execution._dormant import DormantRuns

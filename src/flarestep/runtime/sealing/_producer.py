@@ -5,7 +5,7 @@ from typing import Any
 
 from flarestep.core.sealing._keyring import Keyring
 from flarestep.runtime._database import Body, CutOffError, Producer, SharedDatabase, Terms, Transaction
-from flarestep.runtime._store import NewRun, Signal, StepRow, Verdict
+from flarestep.runtime._rows import NewRun, Signal, StepRow, Verdict
 from flarestep.runtime.sealing._rows import RunSeal, seal_of
 
 

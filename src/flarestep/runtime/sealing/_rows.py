@@ -9,7 +9,7 @@ from flarestep.core.sealing._keyring import Keyring
 from flarestep.core.sealing._seal import Seal
 from flarestep.core.values._json import dumps, loads
 from flarestep.core.values._sealed import ALTERED, is_sealed
-from flarestep.runtime._store import CANCELLING, EventRow, Lease, NewRun, Progress, RunRow, StepRow
+from flarestep.runtime._rows import CANCELLING, EventRow, Lease, NewRun, Progress, RunRow, StepRow
 
 _METADATA, _EXTRAS = 5, 7  # in the head of a stored envelope
 

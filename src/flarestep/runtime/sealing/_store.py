@@ -6,7 +6,7 @@ from typing import Any
 from flarestep.core.model._status import RunFilter, State, StepWindow
 from flarestep.core.sealing._keyring import Keyring
 from flarestep.runtime._database import database_of
-from flarestep.runtime._store import (
+from flarestep.runtime._rows import (
     DEFAULT_RETENTION,
     EventRow,
     Lease,
@@ -19,9 +19,9 @@ from flarestep.runtime._store import (
     Signal,
     StepPage,
     StepRow,
-    Store,
     Verdict,
 )
+from flarestep.runtime._store import Store
 from flarestep.runtime.sealing._producer import SealedDatabase, SealedProducer
 from flarestep.runtime.sealing._rows import RunSeal, SealedLease, seal_of
 

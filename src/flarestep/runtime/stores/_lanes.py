@@ -10,7 +10,7 @@ below its workflow's: it goes before the lane that was served last, but no strea
 """
 
 from flarestep.core.values._order import MAX_PRIORITY
-from flarestep.runtime._store import NewRun
+from flarestep.runtime._rows import NewRun
 
 PLAIN_LANE = ""
 RANK_DIGITS = 4

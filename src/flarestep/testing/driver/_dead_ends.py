@@ -6,7 +6,7 @@ from flarestep.core.model._envelope import RunAddress
 from flarestep.core.model._keys import Role, StepKey
 from flarestep.core.model._status import RunFilter, State
 from flarestep.core.ports import Adapter
-from flarestep.runtime._store import RunRow
+from flarestep.runtime._rows import RunRow
 from flarestep.testing._errors import SandboxError
 from flarestep.testing._step_names import is_named
 from flarestep.testing.driver._store import SandboxStore, WaitingStep

@@ -29,8 +29,8 @@ from flarestep.core.values._durations import Time, to_epoch_millis, wall_clock
 from flarestep.core.values._errors import InvalidInputError, NonRetryableError, WorkflowError
 from flarestep.runtime._adapter import StoreAdapter
 from flarestep.runtime._open import open_store
+from flarestep.runtime._rows import DEFAULT_RETENTION
 from flarestep.runtime._scheduler import Scheduler
-from flarestep.runtime._store import DEFAULT_RETENTION
 from flarestep.runtime.execution._deployment import Deployment
 from flarestep.runtime.execution._worker import Worker
 from flarestep.runtime.process._threads import Threads

@@ -9,7 +9,7 @@ from flarestep.core.model._envelope import RunAddress
 from flarestep.core.model._status import State
 from flarestep.core.values._errors import NotFoundError
 from flarestep.core.values._json import dumps
-from flarestep.runtime._store import EventRow, Lease, LeasedRun, LeasedRuns, NewRun, Progress, Signal, StepRow
+from flarestep.runtime._rows import EventRow, Lease, LeasedRun, LeasedRuns, NewRun, Progress, Signal, StepRow
 from flarestep.runtime.stores.sql._rows import Transaction
 from flarestep.runtime.stores.sql.sqlite._store import SQLiteStore
 

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from flarestep.core.cron._cron import Cron
 from flarestep.core.model._status import RunStatus, State
 from flarestep.core.values._durations import MINUTE, from_epoch_millis, to_epoch_millis
-from flarestep.runtime._store import DEFAULT_RETENTION
+from flarestep.runtime._rows import DEFAULT_RETENTION
 from flarestep.web._visit import Visit, if_supported
 
 MOST_COUNTED = 100

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from flarestep.core.sharing._alarms import ring
 from flarestep.core.sharing._cell import Request, check_name, decide
 from flarestep.core.sharing._draft import Draft, NotLoaded
-from flarestep.runtime._store import Lease, LeaseLostError
+from flarestep.runtime._rows import Lease
+from flarestep.runtime._store import LeaseLostError
 from flarestep.runtime.stores.redis._snapshot import Snapshot
 
 _MAX_BATCH = 128

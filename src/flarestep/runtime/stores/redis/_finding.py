@@ -8,7 +8,7 @@ from flarestep.core.model._status import RunFilter, State
 from flarestep.core.model.finding._overview import CountRow
 from flarestep.core.sharing.index._paging import cursor_after, span_of, window_of
 from flarestep.core.values._tags import terms_of
-from flarestep.runtime._store import RunRow
+from flarestep.runtime._rows import RunRow
 from flarestep.runtime.stores.redis._rows import read_row, write_list
 
 

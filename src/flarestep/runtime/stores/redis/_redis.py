@@ -10,7 +10,7 @@ from flarestep.core.model.finding._overview import CountRow, Survey
 from flarestep.core.sharing._cell import Request
 from flarestep.core.values._durations import wall_clock
 from flarestep.core.values._names import child_event_type
-from flarestep.runtime._store import (
+from flarestep.runtime._rows import (
     DEFAULT_RETENTION,
     EventRow,
     Lease,
@@ -25,8 +25,8 @@ from flarestep.runtime._store import (
     StepPage,
     StepRow,
     Verdict,
-    check_namespace,
 )
+from flarestep.runtime._store import check_namespace
 from flarestep.runtime.stores._batcher import Batcher
 from flarestep.runtime.stores._builds import name_of_build
 from flarestep.runtime.stores._lanes import lane_of

@@ -7,7 +7,7 @@ from typing import Any
 from flarestep.core.model._status import State, StepWindow
 from flarestep.core.model._unread import MAX_UNREAD_EVENTS
 from flarestep.core.model.finding._labels import tags_among
-from flarestep.runtime._store import (
+from flarestep.runtime._rows import (
     STEP_ORDER,
     EventRow,
     Lease,

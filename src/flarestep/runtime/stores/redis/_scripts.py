@@ -12,14 +12,8 @@ from flarestep.core.model.finding._causes import UNKNOWN_CAUSE
 from flarestep.core.model.finding._overview import ENDINGS_MILLIS, MAX_CAUSES, MAX_COUNTED_DUE, SLOT_MILLIS
 from flarestep.core.sharing._draft import OWNER
 from flarestep.core.sharing.index._paging import FEW_RUNS
-from flarestep.runtime._store import (
-    ALARM,
-    DEFAULT_RETENTION,
-    LONG_HISTORY_ROWS,
-    LONGEST_REPRIEVE,
-    MAX_BUILDS,
-    SWEEPER_PATIENCE,
-)
+from flarestep.runtime._rows import DEFAULT_RETENTION, LONG_HISTORY_ROWS
+from flarestep.runtime._store import ALARM, LONGEST_REPRIEVE, MAX_BUILDS, SWEEPER_PATIENCE
 from flarestep.runtime.stores._builds import NAME_LENGTH
 from flarestep.runtime.stores._lanes import MAX_WOKEN_LANES, PLAIN_RANK, TURN_STEP
 

@@ -6,7 +6,8 @@ from typing import Any
 from flarestep.core.model._envelope import RunAddress
 from flarestep.core.sharing._draft import Draft, Fate, Item, NotLoaded
 from flarestep.runtime._formats import fresh_salt, new_run, write_event
-from flarestep.runtime._store import Lease, cell_topic
+from flarestep.runtime._rows import Lease
+from flarestep.runtime._store import cell_topic
 from flarestep.runtime.stores.redis._rows import write_list, write_number, write_runs, write_text
 
 

@@ -9,7 +9,8 @@ from flarestep.core.sharing._cell import Request, decide
 from flarestep.core.sharing._draft import OWNER, Draft, Fate
 from flarestep.core.values._errors import WorkflowError
 from flarestep.runtime._formats import fresh_salt, new_run, write_event
-from flarestep.runtime._store import Lease, LeaseLostError, alarm_topic, cell_topic
+from flarestep.runtime._rows import Lease
+from flarestep.runtime._store import LeaseLostError, alarm_topic, cell_topic
 from flarestep.runtime.stores.sql._requests import create, post_event
 from flarestep.runtime.stores.sql._rows import LOCKED, Run, Transaction, find
 

@@ -7,12 +7,9 @@ from flarestep.core.model._skipped import MAX_SKIPPED_EVENTS
 from flarestep.core.model._status import State
 from flarestep.core.model.finding._causes import UNKNOWN_CAUSE
 from flarestep.core.values._json import dumps
-from flarestep.runtime._store import (
-    BLOCKED,
+from flarestep.runtime._rows import (
     CANCELLING,
     LONG_HISTORY_ROWS,
-    MAX_BUILDS,
-    WORK,
     EventRow,
     Lease,
     LeasedRun,
@@ -22,6 +19,7 @@ from flarestep.runtime._store import (
     Signal,
     StepRow,
 )
+from flarestep.runtime._store import BLOCKED, MAX_BUILDS, WORK
 from flarestep.runtime.stores._builds import NAME_LENGTH, name_of_build
 from flarestep.runtime.stores.sql._requests import create, pause
 from flarestep.runtime.stores.sql._rows import (

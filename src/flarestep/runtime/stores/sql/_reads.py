@@ -7,7 +7,7 @@ from flarestep.core.model._status import RunFilter, State, StepWindow
 from flarestep.core.model._unread import MAX_UNREAD_EVENTS
 from flarestep.core.sharing.index._paging import Window, cursor_after
 from flarestep.core.sharing.index._search import find_places
-from flarestep.runtime._store import CANCELLING, Outlook, RunRow, StepPage, StepRow
+from flarestep.runtime._rows import CANCELLING, Outlook, RunRow, StepPage, StepRow
 from flarestep.runtime.stores.sql._rows import (
     FINISHED,
     PAUSING,

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from flarestep.core.model._status import State
 from flarestep.core.sharing.index._tables import add_tags
-from flarestep.runtime._store import CANCELLING, DEFAULT_RETENTION, WORK, NewRun, StepRow, Verdict
+from flarestep.runtime._rows import CANCELLING, DEFAULT_RETENTION, NewRun, StepRow, Verdict
+from flarestep.runtime._store import WORK
 from flarestep.runtime.stores._lanes import lane_of
 from flarestep.runtime.stores.sql._rows import (
     CHILD_PRUNED,

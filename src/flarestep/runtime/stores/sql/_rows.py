@@ -9,7 +9,8 @@ from flarestep.core.model._unread import REMEMBERED_EVENT_IDS
 from flarestep.core.model.finding._causes import UNKNOWN_CAUSE
 from flarestep.core.sharing._draft import OWNER
 from flarestep.core.values._names import child_event_type
-from flarestep.runtime._store import STEP_ORDER, WORK, EventRow, Progress, StepRow, alarm_topic
+from flarestep.runtime._rows import STEP_ORDER, EventRow, Progress, StepRow
+from flarestep.runtime._store import WORK, alarm_topic
 from flarestep.runtime.stores._lanes import RANK_DIGITS
 
 # Bits of `flags`.

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 
 from flarestep.core.model._status import State
 from flarestep.core.sharing.index._tables import drop_tags, gather_old_endings
-from flarestep.runtime._store import LONGEST_REPRIEVE, SWEEPER_PATIENCE, NewRun, Retention
+from flarestep.runtime._rows import NewRun, Retention
+from flarestep.runtime._store import LONGEST_REPRIEVE, SWEEPER_PATIENCE
 from flarestep.runtime.stores.sql._cells import clear_cells_of
 from flarestep.runtime.stores.sql._requests import create
 from flarestep.runtime.stores.sql._rows import (

@@ -12,7 +12,8 @@ from typing import Any
 from flarestep.core.model._status import State
 from flarestep.core.model.finding._causes import UNKNOWN_CAUSE
 from flarestep.core.model.finding._labels import tags_among
-from flarestep.runtime._store import WORK, Lease, NewRun, Progress, Signal, StepRow
+from flarestep.runtime._rows import Lease, NewRun, Progress, Signal, StepRow
+from flarestep.runtime._store import WORK
 from flarestep.runtime.stores._lanes import lane_of
 from flarestep.runtime.stores.sql._rows import (
     ENDING_UNSEEN,

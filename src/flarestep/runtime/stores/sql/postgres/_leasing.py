@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Generator, Sequence
 from typing import Any
 
-from flarestep.runtime._store import LONG_HISTORY_ROWS, Lease, LeasedRun, LeasedRuns, LongHistory, StepRow
+from flarestep.runtime._rows import LONG_HISTORY_ROWS, Lease, LeasedRun, LeasedRuns, LongHistory, StepRow
 from flarestep.runtime.stores._builds import name_of_build
 from flarestep.runtime.stores._lanes import PLAIN_LANE, PLAIN_RANK, TURN_STEP
 from flarestep.runtime.stores.sql._rows import ENDING_UNSEEN, PAUSING, STEP_COLUMNS, list_lane, read_step

@@ -5,7 +5,7 @@ from typing import Any
 
 from flarestep.core.model.finding._overview import MAX_COUNTED_DUE, DueRow, Survey
 from flarestep.core.sharing.index import _survey
-from flarestep.runtime._store import RunRow
+from flarestep.runtime._rows import RunRow
 from flarestep.runtime.stores.sql._reads import RUN_ROW_COLUMNS, UNREAD, run_row, with_unread
 from flarestep.runtime.stores.sql._rows import FINISHED, Transaction
 from flarestep.runtime.stores.sql.postgres._lanes import runs_of

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from flarestep.runtime._store import Lease, Signal
+from flarestep.runtime._rows import Lease, Signal
 from flarestep.runtime.stores.sql import _leases as worker
 from flarestep.runtime.stores.sql.postgres._batches import renew_all
 from flarestep.runtime.stores.sql.postgres._client import Client, Transition

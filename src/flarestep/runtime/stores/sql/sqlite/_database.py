@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 from flarestep.core.sharing._cell import Request
 from flarestep.runtime._database import Execute, Producer, Terms, Transaction, on_another_database
-from flarestep.runtime._store import NewRun, Signal, StepRow, Verdict
+from flarestep.runtime._rows import NewRun, Signal, StepRow, Verdict
 from flarestep.runtime.stores.sql import _cells as cells
 from flarestep.runtime.stores.sql import _leases as worker
 from flarestep.runtime.stores.sql import _requests as requests

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from flarestep.core.values._json import dumps
-from flarestep.runtime._store import LeasedRun, LeasedRuns
+from flarestep.runtime._rows import LeasedRun, LeasedRuns
 from flarestep.runtime.stores._builds import name_of_build
 from flarestep.runtime.stores.sql._leases import lease_all
 from flarestep.runtime.stores.sql._rows import RUN_COLUMNS, Transaction

@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from flarestep.runtime._database import Body, Terms
-from flarestep.runtime._store import Signal, StepRow, StoreUnavailableError
+from flarestep.runtime._rows import Signal, StepRow
+from flarestep.runtime._store import StoreUnavailableError
 from flarestep.runtime.process._threads import Threads
 from flarestep.runtime.stores._loop_slots import LoopSlots
 from flarestep.runtime.stores.sql.sqlite._file import DURABLE_SETTINGS

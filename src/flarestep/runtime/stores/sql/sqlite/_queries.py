@@ -8,7 +8,7 @@ from flarestep.core.model._status import RunFilter
 from flarestep.core.model.finding._overview import MAX_COUNTED_DUE, CountRow, DueRow, Survey
 from flarestep.core.sharing.index import _search, _survey
 from flarestep.core.sharing.index._paging import Window
-from flarestep.runtime._store import RunRow
+from flarestep.runtime._rows import RunRow
 from flarestep.runtime.stores.sql import _reads as reads
 from flarestep.runtime.stores.sql._rows import (
     Transaction,

@@ -9,7 +9,7 @@ from flarestep.core.sharing._cell import Request
 from flarestep.core.sharing.index._paging import window_of
 from flarestep.core.values._durations import wall_clock
 from flarestep.runtime._database import SharedDatabase
-from flarestep.runtime._store import (
+from flarestep.runtime._rows import (
     DEFAULT_RETENTION,
     EventRow,
     Lease,
@@ -23,8 +23,8 @@ from flarestep.runtime._store import (
     StepPage,
     StepRow,
     Verdict,
-    check_namespace,
 )
+from flarestep.runtime._store import check_namespace
 from flarestep.runtime.stores._listeners import Listener
 from flarestep.runtime.stores.sql import _cells as cells
 from flarestep.runtime.stores.sql import _leases as worker

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from flarestep.core.values._json import dumps
-from flarestep.runtime._store import LeasedRun, LeasedRuns
+from flarestep.runtime._rows import LeasedRun, LeasedRuns
 from flarestep.runtime.stores._lanes import MAX_WOKEN_LANES, PLAIN_LANE, PLAIN_RANK, TURN_STEP
 from flarestep.runtime.stores.sql._leases import mark_leased, read_leased
 from flarestep.runtime.stores.sql._rows import FIRST_TURN, RUN_COLUMNS, Run, Transaction, list_lane

@@ -2,7 +2,7 @@
 
 from flarestep.core.values._names import digest
 from flarestep.runtime._database import Terms
-from flarestep.runtime._store import Progress, StepRow
+from flarestep.runtime._rows import Progress, StepRow
 from flarestep.runtime.stores.sql._rows import STEP_COLUMNS, read_step
 from flarestep.runtime.stores.sql.postgres._client import Client, Subject, Transition
 from flarestep.runtime.stores.sql.postgres._schema import IS_CURRENT

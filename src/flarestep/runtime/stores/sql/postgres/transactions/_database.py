@@ -5,7 +5,8 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from flarestep.runtime._database import Execute, Producer, Transaction
-from flarestep.runtime._store import NewRun, StoreUnavailableError, Verdict
+from flarestep.runtime._rows import NewRun, Verdict
+from flarestep.runtime._store import StoreUnavailableError
 from flarestep.runtime.stores.sql import _requests as requests
 from flarestep.runtime.stores.sql._rows import find
 from flarestep.runtime.stores.sql.postgres import _batches as batches

@@ -14,7 +14,8 @@ from psycopg.pq import TransactionStatus
 
 from flarestep.core.values._errors import InvalidInputError
 from flarestep.runtime._database import Body, ConflictError, CutOffError, Terms, ended_by_body
-from flarestep.runtime._store import Signal, StepRow, StoreUnavailableError
+from flarestep.runtime._rows import Signal, StepRow
+from flarestep.runtime._store import StoreUnavailableError
 from flarestep.runtime.stores._loop_slots import LoopSlots
 from flarestep.runtime.stores.sql.postgres.link._server import SYNCHRONOUS, Server
 from flarestep.runtime.stores.sql.postgres.link._wire import REPLY_SECONDS
