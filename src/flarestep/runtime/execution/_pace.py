@@ -10,8 +10,8 @@ IDLE_POLL_SECONDS = 2.0  # only for announcements that were lost
 _BLOCKED_POLL_SECONDS = 30.0  # likewise
 _OUTAGE_POLL_SECONDS = 0.25
 _BUSY_SPACING_SECONDS = 0.003
-_LONGEST_SPACING_SECONDS = 0.01
-_STREAM_ARRIVALS = 4
+_LONGEST_SPACING_SECONDS = 0.025
+_STREAM_ARRIVALS = 3
 _STREAM_GAP_SECONDS = 0.001
 
 
@@ -24,7 +24,8 @@ class Pace:
         self.may_have_work = True
         self.has_drained = False
         """Whether the last request left room unused."""
-        self._arrivals = 0  # announcements of work since the last request
+        self._arrivals = self._earlier_arrivals = 0  # announcements of work since the last request, and just before it
+        self._worked_by_arrival = 0.0  # the loop's CPU time
         self._look_at = self._arrived_at = self._asked_at = self._not_before = 0.0
         self._heals = heals
         self._look_for_blocked_at = 0.0 if heals else math.inf
@@ -39,6 +40,7 @@ class Pace:
 
     def note_arrival(self) -> None:
         self._arrivals, self._arrived_at = self._arrivals + 1, time.monotonic()
+        self._worked_by_arrival = time.thread_time()
 
     def next_request(self, *, is_busy: bool) -> float:
         wanted = max(0 if self.may_have_work else self._look_at, self._not_before)
@@ -47,13 +49,15 @@ class Pace:
         # Runs that are leased together share their commits, so only an idle worker with a trickle asks at once.
         if is_busy:
             wanted = max(wanted, self._asked_at + _BUSY_SPACING_SECONDS)
-        if self._arrivals >= _STREAM_ARRIVALS:
-            lull = self._arrived_at + _STREAM_GAP_SECONDS
+        if self._arrivals + self._earlier_arrivals >= _STREAM_ARRIVALS:
+            # Time that the loop has spent at work is no lull: it could not have started more runs, nor heard of any.
+            lull = self._arrived_at + _STREAM_GAP_SECONDS + time.thread_time() - self._worked_by_arrival
             wanted = max(wanted, min(lull, self._asked_at + _LONGEST_SPACING_SECONDS))
         return wanted
 
     def begin_request(self) -> float:
-        self.may_have_work, self._arrivals, self._asked_at = False, 0, time.monotonic()
+        self._earlier_arrivals, self._arrivals = self._arrivals, 0
+        self.may_have_work, self._asked_at = False, time.monotonic()
         return self._asked_at
 
     def note_due(self, leased: int, room: int, next_due: int | None) -> None:
