@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from flarestep.core.ports import Entry, StepCall
+from flarestep.core.ports import Claim, Entry, StepCall
 from flarestep.core.replay.tasks._tasks import Tasks
 from flarestep.runtime._adapter import _step_info
 from flarestep.runtime._rows import NewRun, Progress, StepRow
@@ -58,10 +58,10 @@ async def test_an_unfinished_claim_gives_its_fingerprint_back_and_history_shows_
             await asyncio.Event().wait()
 
         _, engine = await take_over(store, clock)
-        engine.do(call := StepCall("pay", hang, 1, 1000, claimed=True, fingerprint=fingerprint))
+        engine.do(call := StepCall("pay", hang, 1, 1000, Claim(fingerprint)))
         await begun.wait()
         engine.cancel_work(everything=True)
-        return call.fingerprint
+        return call.claim.fingerprint
 
     assert [await interrupt(fingerprint) for fingerprint in ("first", "second", "third")] == ["first"] * 3
     _, (row,) = await store.history("run")
@@ -73,5 +73,5 @@ async def test_a_claim_that_version_1_stored_has_no_fingerprint(store, clock):
     lease, _ = await take_over(store, clock)
     await store.record(lease, StepRow("step:pay", 1, Progress.RUNNING, 1, 0, claimed=True))
     _, engine = await take_over(store, clock)
-    await engine.do(call := StepCall("pay", answer, 1, 1000, claimed=True, fingerprint="new"))
-    assert call.fingerprint == ""
+    await engine.do(call := StepCall("pay", answer, 1, 1000, Claim("new")))
+    assert call.claim.fingerprint == ""

@@ -105,7 +105,8 @@ async def test_a_finished_run_is_freed_without_the_collector(url):
     async def brief(ctx: Context):
         ctx.envelope.metadata["held"] = held = Held()
         envelopes.append(weakref.ref(held))
-        return await ctx.step("only", lambda: 1)
+        await ctx.step("charge", lambda: 1, returns=int, side_effect=True, undo=lambda _: None)
+        return await ctx.step("last", lambda: 1)
 
     async with Runtime([brief], url) as runtime:
         gc.disable()

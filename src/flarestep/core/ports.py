@@ -78,6 +78,12 @@ class UndoCall:
 
 
 @dataclass(slots=True)
+class Claim:
+    fingerprint: str = ""
+    """Is stored with it. Before an attempt whose claim was made earlier, the engine puts back what it stored then."""
+
+
+@dataclass(slots=True)
 class StepCall:
     name: str
     attempt: Callable[[int], Coroutine[Any, Any, str]]
@@ -85,11 +91,9 @@ class StepCall:
     max_attempts: int
     timeout_millis: int
     """`attempt` keeps to these two by itself. They are for an engine that has limits of its own to set."""
-    claimed: bool = False
-    """If so, the attempt number is 1 only when no earlier attempt can have begun, in any process."""
+    claim: Claim | None = None
+    """With one, the attempt number is 1 only when no earlier attempt can have begun, in any process."""
     undo: UndoCall | None = None
-    fingerprint: str = ""
-    """Stored with a claim. Before an attempt whose claim was made earlier, the engine puts back what it stored then."""
     skips: SkippedEvent | None = None
     """The event that this step records as skipped. An engine that drops repeated ids has to forget this one."""
     may_wait: bool = False

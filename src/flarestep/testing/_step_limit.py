@@ -27,7 +27,7 @@ class LimitedEngine:
         return self._max_steps - self._taken
 
     def do(self, call: StepCall) -> Future[str]:
-        fits = self._take(call.name, 2 if call.claimed else 1)
+        fits = self._take(call.name, 2 if call.claim else 1)
         return self._engine.do(call) if fits else get_running_loop().create_future()
 
     def wait_for_event(

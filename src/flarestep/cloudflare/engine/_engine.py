@@ -158,7 +158,7 @@ class CloudflareEngine:
         record = StepFuture(loop=self._calls.loop)
         if call.skips is not None and self.watcher is not None:
             call = self.watcher.note_skip(call)
-        if self._may_ask(f"step:{call.name}", 2 if call.claimed else 1):
+        if self._may_ask(f"step:{call.name}", 2 if call.claim else 1):
             self._steps.do(call, record)
         return record
 

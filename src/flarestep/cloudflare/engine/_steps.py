@@ -15,7 +15,7 @@ from flarestep.cloudflare.engine._calls import Calls
 from flarestep.cloudflare.engine._rollback import Rollbacks
 from flarestep.core.model._packing import unpack
 from flarestep.core.model._records import write_record
-from flarestep.core.ports import StepCall, StepFuture
+from flarestep.core.ports import Claim, StepCall, StepFuture
 from flarestep.core.replay.journal._journal import constant
 from flarestep.core.values._durations import MINUTE
 from flarestep.core.values._json import dumps, loads
@@ -47,29 +47,29 @@ class Steps:
 
     def do(self, call: StepCall, record: StepFuture) -> None:
         context = contextvars.copy_context()
-        if not call.claimed:
+        if (claim := call.claim) is None:
             return self._do(call, context, None, record.set_result)
 
         async def make_claim(_number: int) -> str:
             if call.before_claim is not None:
                 await call.before_claim.acquire()
-            return self._make_claim(call)
+            return self._write_claim(claim)
 
-        def claimed(claim: str) -> None:
-            call.fingerprint = _fingerprint_in(claim)
-            self._do(call, context, claim, record.set_result)
+        def claimed(stored: str) -> None:
+            claim.fingerprint = _fingerprint_in(stored)
+            self._do(call, context, stored, record.set_result)
 
-        claim = StepCall(call.name + CLAIM_MARK, make_claim, 1, MINUTE, may_wait=call.before_claim is not None)
-        takes_time = claim.may_wait or self._calls.journal.seal is not None
-        return self._do(claim, context, None, claimed, None if takes_time else partial(self._make_claim, call))
+        claiming = StepCall(call.name + CLAIM_MARK, make_claim, 1, MINUTE, may_wait=call.before_claim is not None)
+        takes_time = claiming.may_wait or self._calls.journal.seal is not None
+        return self._do(claiming, context, None, claimed, None if takes_time else partial(self._write_claim, claim))
 
-    def _make_claim(self, call: StepCall) -> str:
-        facts = [os.urandom(16).hex(), call.fingerprint, self._calls.journal.salt]
-        claim = write_record("value", dumps(facts), self._calls.now())
-        _unfired[claim] = None
+    def _write_claim(self, claim: Claim) -> str:
+        facts = [os.urandom(16).hex(), claim.fingerprint, self._calls.journal.salt]
+        record = write_record("value", dumps(facts), self._calls.now())
+        _unfired[record] = None
         if len(_unfired) > _MAX_UNFIRED:
             del _unfired[next(iter(_unfired))]
-        return claim
+        return record
 
     def _step(self, name: str) -> OpenStep:
         if (step := self._open.get(name)) is None:

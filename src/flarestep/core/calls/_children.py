@@ -116,7 +116,7 @@ class _AwaitedChild:
         starting = dataclasses.replace(self._call, codec=PLAIN)
         step = Step(self._scope, StepSpec(starting, Invocation(create, (), True, _TIMEOUT), START_RETRY))
         undo = self._undo(self._is_awaited)
-        handed = StepCall(self._key.text, step.attempt, START_RETRY.attempts, _TIMEOUT, False, undo)
+        handed = StepCall(self._key.text, step.attempt, START_RETRY.attempts, _TIMEOUT, undo=undo)
         text = await self._scope.gate.step(self._key, handed)
         if not await step.stands(text):
             return None

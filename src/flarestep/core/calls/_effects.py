@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from itertools import count
@@ -25,7 +25,7 @@ from flarestep.core.model._failure import Failure
 from flarestep.core.model._holds import EXPECTS, Explanation, resolve_key, turn_key
 from flarestep.core.model._keys import Role, StepKey
 from flarestep.core.model._records import Record, kind_of, read_record, write_failure
-from flarestep.core.ports import Postponed, StepCall, TryAgain, UndoCall, UndoFailed
+from flarestep.core.ports import Claim, Postponed, StepCall, TryAgain, UndoCall, UndoFailed
 from flarestep.core.replay._interceptor import Invocation
 from flarestep.core.replay._invoke import BodyStillRunning
 from flarestep.core.replay._scope import Scope
@@ -67,22 +67,19 @@ class Effect:
         spec, key = self._spec, self._firing_key(firing)
         undo = None if spec.undo is None else self._undo_call(firing)
         self._records.append(key.id)
-
-        def fire_once(number: int) -> Coroutine[Any, Any, str]:
-            return self._attempt(firing, number, handed.fingerprint)
-
-        handed = StepCall(key.text, fire_once, 1, spec.body.timeout_millis, True, undo, self._step.fingerprint)
+        attempt = partial(self._attempt, firing, claim := Claim(self._step.fingerprint))
+        handed = StepCall(key.text, attempt, 1, spec.body.timeout_millis, claim, undo)
         handed.before_claim = self._step.permit
         return self._replay.journal.do(key, handed)
 
-    async def _attempt(self, firing: int, number: int, claimed_for: str) -> str:
+    async def _attempt(self, firing: int, claim: Claim, number: int) -> str:
         step = self._step
         step.begin_attempt()
         if number > 1:
             if step.permit is not None:
                 await step.permit.release()
             doubt = Failure(_INTERRUPTED, "The process stopped before the result was stored.", step.name)
-            return self._record_doubt(doubt, claimed_for)
+            return self._record_doubt(doubt, claim.fingerprint)
         try:
             current = step.current(firing - self._postponements)
             return await step.record_value(await step.invoke(self._replay, current, self._spec.body))

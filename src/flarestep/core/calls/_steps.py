@@ -205,9 +205,7 @@ class Step:
 async def run_step(scope: Scope, spec: StepSpec) -> Any:
     while scope.gate.is_open or (given := await scope.gate.admit(spec.call)) is None:
         step, key = Step(scope, spec), spec.call.key
-        handed = StepCall(
-            key.text, step.attempt, spec.retry.attempts, spec.body.timeout_millis, False, step.undo_call()
-        )
+        handed = StepCall(key.text, step.attempt, spec.retry.attempts, spec.body.timeout_millis, None, step.undo_call())
         handed.may_wait = True
         text = await scope.gate.step(key, handed)
         if spec.call.mark is None or await step.stands(text):

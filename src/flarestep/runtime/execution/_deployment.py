@@ -45,3 +45,4 @@ class LiveRun(NamedTuple):
     def discard(self) -> None:
         self.engine.cancel_work(everything=True)
         self.execution.seal()
+        self.engine.undos.clear()  # or they and the engine would keep each other, and the run's values, in memory

@@ -135,8 +135,8 @@ class StoreEngine:
         if row is not None and row.progress is Progress.DONE:
             record.set_result(row.data or "")
             return record
-        if row is not None and row.claimed:
-            call.fingerprint = read_claim(row)
+        if row is not None and row.claimed and call.claim is not None:
+            call.claim.fingerprint = read_claim(row)
         if row is not None and row.progress is Progress.WAITING:
             self._retry_later(call, row, record)
         elif self._life.may_start:
@@ -149,7 +149,7 @@ class StoreEngine:
 
     async def _attempt(self, call: StepCall, last: StepRow, record: asyncio.Future[str]) -> None:
         key, position, _, attempts, started_at, _, _, _, _, _ = last
-        attempts, claimed, undoable = attempts + 1, call.claimed, last.undoable or call.undo is not None
+        attempts, claimed, undoable = attempts + 1, call.claim is not None, last.undoable or call.undo is not None
         if call.before_claim is not None and not last.attempts:
             try:
                 await call.before_claim.acquire()
@@ -161,7 +161,7 @@ class StoreEngine:
         if call.transaction is not None and key.startswith("undo:"):  # which bars a retry before the undo can commit
             is_noted = True
         if is_noted:
-            data = write_claim(call.fingerprint) if claimed else last.data
+            data = write_claim(call.claim.fingerprint) if call.claim else last.data
             begun = StepRow(key, position, Progress.RUNNING, attempts, started_at, None, None, claimed, undoable, data)
             if not await self._write(begun):
                 return None
@@ -385,7 +385,7 @@ class StoreEngine:
     def cancel_work(self, *, everything: bool) -> None:
         """Unless `everything` is to go, only the bodies whose cancellation leaves nothing in doubt."""
         for task, call in self.working.items():
-            if everything or (call is not None and not call.claimed and call.undo is None):
+            if everything or (call is not None and not call.claim and call.undo is None):
                 task.cancel()
 
     def drop_parked(self) -> None:

@@ -22,7 +22,7 @@ from flarestep.core.model._records import (
     write_record,
 )
 from flarestep.core.model._status import DELAYED_START
-from flarestep.core.ports import Delivery, Engine, Entry, StepCall, TryAgain, UndoCall, UndoFailed
+from flarestep.core.ports import Claim, Delivery, Engine, Entry, StepCall, TryAgain, UndoCall, UndoFailed
 from flarestep.core.replay.journal._early import EarlySteps
 from flarestep.core.replay.tasks._tasks import Tasks
 from flarestep.core.values._codec import PLAIN, Codec
@@ -213,7 +213,7 @@ class Journal:
         if self._times_again:
             key = self.stored(key)
             call.name = key.text
-        elif not (self.entries or call.claimed or call.undo or call.transaction or key.id in self._made):
+        elif not (self.entries or call.claim or call.undo or call.transaction or key.id in self._made):
             made = self._made[key.id] = self.engine.do(call)  # the commonest case by far
             return made
         return self._do(key, call)
@@ -221,7 +221,7 @@ class Journal:
     def _do(self, key: StepKey, call: StepCall) -> asyncio.Future[str]:
         if (made := self._made.get(key.id)) is not None:
             return made
-        if (is_effect := call.claimed or call.transaction is not None) or call.undo is not None:
+        if (is_effect := call.claim is not None or call.transaction is not None) or call.undo is not None:
             self._guarded[key.id] = (is_effect, call.undo is not None)
             if call.undo is not None and key.id in self.entries:
                 call.undo = self._vetted(key, call.undo)
@@ -319,7 +319,8 @@ class Journal:
 
         self._waived.add(stored.id)
         nothing = UndoCall(lambda _record, _number: constant(None), lambda _record: False, 1, MINUTE)
-        return self._do(stored, StepCall(stored.text, give_up, 1, MINUTE, self.entries[stored.id].claimed, nothing))
+        claim = Claim() if self.entries[stored.id].claimed else None
+        return self._do(stored, StepCall(stored.text, give_up, 1, MINUTE, claim, nothing))
 
 
 def _facts_of(note: RetryNote) -> str:
