@@ -78,6 +78,14 @@ async def test_behind_pgbouncer_a_store_polls_unless_it_can_listen_directly(back
         await polling.hears(EVERYTHING)
 
 
+async def test_a_run_that_its_creator_could_work_on_is_announced_to_the_others_too(backend):
+    ear, store = Ear(backend.open()), backend.open()
+    await ear.hears(EVERYTHING)
+    await store.attend("worker", ["orders"], LEASE, 1)
+    await store.create([new()])
+    assert await ear.hears(WORK)
+
+
 async def test_more_topics_than_one_notification_holds_are_all_heard(backend):
     ear, store = Ear(backend.open()), backend.open()
     await ear.hears(EVERYTHING)

@@ -59,8 +59,8 @@ class Client(ForkAware):
         self.server = Server(address, prepare)
         self.channel = Channel(self.server, namespace)
         self._pool = Pool(self.server, shared - on_loops)
-        self._herald = Herald(self._pool, self.channel)
-        self.flights = Flights(self._pool, self._herald, on_loops)
+        self.herald = Herald(self._pool, self.channel)
+        self.flights = Flights(self._pool, self.herald, on_loops)
         self._queues: dict[object, list[_Waiting]] = {}
         self._lock = threading.Lock()
         super().__init__()
@@ -70,7 +70,7 @@ class Client(ForkAware):
             self._queues, self._lock = {}, threading.Lock()
 
     def close(self) -> None:
-        self._herald.tell_now()
+        self.herald.tell_now()
         self.channel.close()
         self._pool.close()
         self.flights.close()
@@ -152,14 +152,14 @@ class Client(ForkAware):
             if subject is not None:
                 (db.lock_run if subject.is_run else db.hold)(subject.name)
             answers = [transition.apply(db, *transition.args) for transition in transitions]
-            wire.send([*db.take_unsent(), COMMIT], notices := self._herald.notices_now(db.topics))
+            wire.send([*db.take_unsent(), COMMIT], notices := self.herald.notices_now(db.topics))
             wire.receive()
         except Exception as error:
             if not opening and not wire.is_busy and not isinstance(error, RefusedError):
                 trip([("ROLLBACK", ())])
             raise
         if db.topics and not notices:
-            self._herald.tell_soon(db.topics)
+            self.herald.tell_soon(db.topics)
         if db.server_time is not None:
             self.server.note_time(db.server_time, sent_at)
         return answers, list(db.topics)

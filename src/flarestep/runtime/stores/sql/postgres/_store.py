@@ -56,6 +56,7 @@ class PostgresStore:
         self.namespace, self._clock = check_namespace(is_in_url or namespace), clock
         self._client = client = Client(address, self.namespace, clock)
         self.database = PostgresDatabase(client, self.namespace, clock)
+        self._served_here: Sequence[str] = ()
         self._creations = Scripted(client, batches.create_all, lambda *args: Transition(batches.create, args))
         self._leases = Scripted(client, partial(leasing.lease_all_due, Window()), None)
         self._writes = Scripted(client, batches.write_all, _write_alone)
@@ -90,6 +91,8 @@ class PostgresStore:
         return self._client.submit(Transition(apply, args, Subject(run_id, is_run=True)))
 
     def create(self, runs: Sequence[NewRun]) -> Awaitable[Sequence[bool]]:
+        if len(runs) == 1 and runs[0].workflow in self._served_here:
+            self._client.herald.begin_lull()  # other workers would only race this process's own for the run
         return self._creations.submit((runs,))
 
     def read(self, run_id: str) -> Awaitable[RunRow | None]:
@@ -157,6 +160,7 @@ class PostgresStore:
         return asyncio.ensure_future(ring())
 
     def attend(self, worker: str, workflows: Sequence[str], millis: int, retention: int) -> Awaitable[None]:
+        self._served_here = workflows if millis else ()
         return self._write("workers", upkeep.attend, worker, workflows, millis, retention)
 
     def lease_due(

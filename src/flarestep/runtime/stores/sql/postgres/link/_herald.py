@@ -27,11 +27,15 @@ class Herald(ForkAware):
         if in_child:
             self._gathered, self._lock = {}, threading.Lock()
 
+    def begin_lull(self) -> None:
+        """Whatever there is to tell is gathered for a moment."""
+        self._quiet_until = time.monotonic() + _SPACING_SECONDS
+
     def notices_now(self, topics: Collection[str]) -> list[Query]:
         """If it gives none, call `tell_soon` after the commit."""
-        if not topics or self._gathered or (now := time.monotonic()) < self._quiet_until:
+        if not topics or self._gathered or time.monotonic() < self._quiet_until:
             return []
-        self._quiet_until = now + _SPACING_SECONDS
+        self.begin_lull()
         return self._channel.notices(topics)
 
     def tell_soon(self, topics: Collection[str]) -> None:
