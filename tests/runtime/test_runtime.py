@@ -121,6 +121,27 @@ async def test_a_finished_run_is_freed_without_the_collector(url):
     assert len(envelopes) == 5
 
 
+async def test_a_wait_for_a_new_run_reads_it_only_once_it_has_ended(url, monkeypatch):
+    async with serving([nap], url) as runtime:
+        await (await runtime.client.dispatch(nap, 0, id="old")).result()
+        reads, read = [], runtime.store.read
+        monkeypatch.setattr(runtime.store, "read", lambda run_id: reads.append(run_id) or read(run_id))
+        for _ in range(50):  # a store that has only just begun to listen may say that it has missed something
+            reads.clear()
+            run = await runtime.client.dispatch(nap, 0)
+            status = await runtime.client.adapter.status(run._address, 600)
+            if len(reads) == 1:
+                break
+        assert (status.state, len(reads)) == (State.COMPLETE, 1)
+        # Neither an id that was taken nor a run that has ended meanwhile waits for an announcement.
+        ended = await runtime.client.dispatch(nap, 0)
+        while not (await ended.status()).settled:
+            await asyncio.sleep(0.01)
+        async with asyncio.timeout(60):
+            for run in (await runtime.client.dispatch(nap, 0, id="old"), ended):
+                assert (await runtime.client.adapter.status(run._address, 600)).state is State.COMPLETE
+
+
 async def test_runs_that_arrive_in_a_stream_all_start_and_are_leased_in_groups(url):
     sizes = []
 

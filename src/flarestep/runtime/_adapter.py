@@ -115,6 +115,8 @@ class StoreAdapter:
     async def create(self, envelopes: Sequence[Envelope]) -> list[bool | WorkflowError]:
         results: list[bool | WorkflowError] = []
         starter_id = step.envelope.id if isinstance(step := CURRENT.get(), CurrentStep) else None
+        if is_noted := len(envelopes) == 1 and self._producer is self._store:
+            self._topics.note(envelopes[0].id)  # so that a wait for its result can skip the first read
         try:
             await self.key_use.check(self._producer)
             for first in range(0, len(envelopes), _RUNS_PER_TRANSITION):
@@ -122,6 +124,9 @@ class StoreAdapter:
                 results += await self._producer.create([new_run(each, fresh_salt(), starter_id) for each in batch])
         except (StoreUnavailableError, SealedError) as error:
             results += [error] * (len(envelopes) - len(results))
+        finally:
+            if is_noted and results != [True]:
+                self._topics.take_note(envelopes[0].id)
         return results
 
     async def _read(self, run: RunAddress) -> RunRow:
@@ -140,6 +145,9 @@ class StoreAdapter:
             return readable_status((await self._describe([await self._read(run)]))[0])
         loop = asyncio.get_running_loop()
         deadline = loop.time() + wait_seconds
+        if self._topics.take_note(run.instance_id):
+            with self._topics.listening(run.instance_id) as heard_or:
+                await heard_or(deadline)
         while True:
             with self._topics.listening(run.instance_id) as heard_or:
                 row = await self._read(run)

@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from flarestep.runtime._store import EVERYTHING, Store
 
+_MOST_NOTED = 1000
+
 
 class _Listening:
     """A class, since every awaited result passes here and `contextmanager` would cost it several times as much."""
@@ -36,8 +38,10 @@ class Topics:
         self._store = store
         self._waiters: dict[str, set[asyncio.Future[None]]] = {}
         self._watches: dict[asyncio.AbstractEventLoop, Callable[[], None]] = {}
+        self._unheard: dict[str, asyncio.AbstractEventLoop] = {}
 
     def close(self) -> None:
+        self._unheard.clear()
         while self._watches:
             self._watches.popitem()[1]()
 
@@ -48,9 +52,24 @@ class Topics:
             self._watches[loop] = self._store.watch(self._on_topics)
         return _Listening(self._waiters, topic, loop.create_future())
 
+    def note(self, topic: str) -> None:
+        """Keep track from now on of whether the topic is announced, if this loop is listening anyway."""
+        if (loop := asyncio.get_running_loop()) in self._watches:
+            if len(self._unheard) >= _MOST_NOTED:
+                self._unheard.clear()
+            self._unheard[topic] = loop
+
+    def take_note(self, topic: str) -> bool:
+        """Whether the topic was noted on this loop, and has not been announced since."""
+        return (loop := self._unheard.pop(topic, None)) is not None and loop is asyncio.get_running_loop()
+
     def _on_topics(self, topics: Sequence[str]) -> None:
         loop = asyncio.get_running_loop()
-        for topic in list(self._waiters) if EVERYTHING in topics else topics:
+        if EVERYTHING in topics:
+            self._unheard.clear()
+            topics = list(self._waiters)
+        for topic in topics:
+            self._unheard.pop(topic, None)
             for waiter in list(self._waiters.get(topic, ())):
                 if waiter.get_loop() is loop:
                     _wake(waiter)
