@@ -14,10 +14,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from flarestep import Client, Run, Runtime, SendError, State
-from scripts.benchmarks._processes import scratch_folder
+from scripts.benchmarks._stores import fresh_store
 from scripts.benchmarks.charges.worker.charges_app import pay, registry
 from scripts.environment import ROOT
-from scripts.redis_server import RedisServer
 from scripts.workerd import LocalWorker
 
 _RATE = 20
@@ -85,10 +84,7 @@ def _start(backend: str, stack: ExitStack) -> tuple[Client, Callable[[], None]]:
             worker.start()
 
         return stack.enter_context(Client(worker.url, token=_TOKEN)), restart
-    folder = stack.enter_context(scratch_folder())
-    url = (
-        stack.enter_context(RedisServer(folder / "redis")).url if backend == "redis" else f"sqlite:///{folder}/runs.db"
-    )
+    url = stack.enter_context(fresh_store(backend))
     processes: deque[subprocess.Popen[bytes]] = deque()
 
     def add() -> None:
@@ -155,7 +151,7 @@ def measure(backend: str, count: int, kills: int, limit: str) -> dict[str, float
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("backend", nargs="?", choices=["sqlite", "redis", "workerd"], default="sqlite")
+    parser.add_argument("backend", nargs="?", choices=["sqlite", "redis", "postgres", "workerd"], default="sqlite")
     parser.add_argument("--charges", type=int, default=400)
     parser.add_argument("--kills", type=int, default=2)
     parser.add_argument("--limit", choices=["rate", "none", "concurrency"], default="rate")

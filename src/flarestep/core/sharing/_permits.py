@@ -154,8 +154,7 @@ class Acquire(Request[int], kind="limit.acquire"):
                 _uncount(cell, own.call)
         rank = cell.get(f"ticket/{self._holder}")
         rank, waiter = (rank, _Waiter(*loads(cell.get(rank) or ""))) if rank else self._place(cell)
-        ahead, expected = (0, 0) if is_renewal else self._count_ahead(cell, rank)
-        is_near = ahead < _WINDOW
+        ahead, expected, is_near = (0, 0, True) if is_renewal else self._count_ahead(cell, rank)
         place = ahead if is_near else max(ahead, waiter.turn - cell.state.get("turn", 0))
         if not self._pause(cell, expected):
             self._grant(cell, rank, waiter)
@@ -187,12 +186,11 @@ class Acquire(Request[int], kind="limit.acquire"):
         rank = f"queue/{level}/{sortable(turn)}/{sortable(_add(cell, 'tickets', 1))}"
         return rank, _Waiter(self._holder, lane, turn, cell.now, cell.now, True)
 
-    def _count_ahead(self, cell: Cell, own: str) -> tuple[int, int]:
-        """How many wait in front of this rank, up to a window, and for how many of them room is kept."""
+    def _count_ahead(self, cell: Cell, own: str) -> tuple[int, int, bool]:
+        """Of the first waiters: how many are before this rank, for how many room is kept, and if it is among them."""
         ahead = expected = 0
-        for index, (rank, text) in enumerate(cell.first(_WINDOW, "queue/")):
-            if rank >= own:
-                break
+        in_front = [item for item in cell.first(_WINDOW, "queue/") if item.rank < own]
+        for index, (rank, text) in enumerate(in_front):
             other = _Waiter(*loads(text))
             if not index:
                 cell.state["turn"] = other.turn
@@ -201,7 +199,7 @@ class Acquire(Request[int], kind="limit.acquire"):
             elif other.due + _LATE >= cell.now:
                 ahead += 1
                 expected += other.is_near or other.due <= cell.now + _SOON
-        return ahead, expected
+        return ahead, expected, len(in_front) < _WINDOW
 
     def _pause(self, cell: Cell, place: int) -> int:
         """How long it should be until there is room for the waiter at this place. 0 if there is room now."""
