@@ -25,6 +25,8 @@ _NOBODY = 65534
 class _Server:
     """Keeps its files in a folder of its own, which is deleted on leaving the `with` block."""
 
+    _DEADLY = signal.SIGKILL
+
     def __init__(self) -> None:
         # /tmp is often memory, where a commit costs nothing, and pytest's folders are closed to other users.
         self.folder = Path(tempfile.mkdtemp(prefix="flarestep-postgres-", dir="/var/tmp"))
@@ -57,8 +59,7 @@ class _Server:
     def kill(self) -> None:
         """End the server as a crash would, with no checkpoint. Its data and its port are kept for the next `start`."""
         if self._process is not None:
-            # SIGKILL would leave Postgres's other processes running.
-            self._process.send_signal(signal.SIGQUIT)
+            self._process.send_signal(self._DEADLY)
             self._process.wait()
             self._process = None
 
@@ -83,6 +84,8 @@ class PostgresServer(_Server):
 
     With `standby_of`, it starts as a copy of that server, which from then on waits for it at every commit.
     """
+
+    _DEADLY = signal.SIGQUIT  # SIGKILL would leave its other processes running
 
     def __init__(self, *, settings: Mapping[str, str] = {}, standby_of: "PostgresServer | None" = None) -> None:
         super().__init__()
