@@ -83,7 +83,7 @@ def sabotage(what: str) -> None:
         leases._held = lambda db, lease: _sqlite_rows.find(db, lease.id)
     elif what == "claims":
         do = engine.do
-        engine.do = lambda self, call, *kind: do(self, dataclasses.replace(call, claimed=False, undo=None), *kind)
+        engine.do = lambda self, call, *kind: do(self, dataclasses.replace(call, claim=None, undo=None), *kind)
     elif what == "frontier":
         frontier: Any = _frontier.Frontier
         frontier._expected = lambda *_: None
