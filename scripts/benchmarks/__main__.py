@@ -8,7 +8,7 @@ import sys
 import time
 from dataclasses import asdict
 
-from scripts.benchmarks._options import Options
+from scripts.benchmarks.harness._options import Options
 from scripts.environment import ROOT, enter_environment
 
 _SUITES = ["peers", "worker", "scale", "wide", "startup"]
@@ -18,7 +18,7 @@ _ON_REQUEST = ["postgres", "pages", "conversation", "encryption"]  # Each takes 
 def main() -> None:
     suites, options = _read_arguments()
     enter_environment()
-    from scripts.benchmarks._machine import describe_machine, processor_ticks
+    from scripts.benchmarks.harness._machine import describe_machine, processor_ticks
     from scripts.install_redis import ensure_redis_server
 
     ensure_redis_server()

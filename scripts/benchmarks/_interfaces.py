@@ -13,12 +13,12 @@ from flarestep import AsyncClient, Client, RunFailedError, RunStatus, Runtime
 from flarestep.client.cloudflare import _allowance
 from flarestep.core.model._status import History
 from flarestep.testing import AsyncSandbox
-from scripts.benchmarks._processes import COMMAND, background, scratch_folder
 from scripts.benchmarks._rest_mock import rest_mock
-from scripts.benchmarks._serving import serving
-from scripts.benchmarks._stores import fresh_store
 from scripts.benchmarks.app import TOKEN, benchmark_worker
 from scripts.benchmarks.features import TICK, Job, echo, exercise, registry
+from scripts.benchmarks.harness._processes import COMMAND, background, scratch_folder
+from scripts.benchmarks.harness._serving import serving
+from scripts.benchmarks.harness._stores import fresh_store
 from scripts.environment import ROOT
 from scripts.ports import LOOPBACK, free_port, is_listening
 

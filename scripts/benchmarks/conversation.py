@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from flarestep import AsyncClient, AsyncRun
-from scripts.benchmarks._measure import check
-from scripts.benchmarks._options import Options
-from scripts.benchmarks._report import MOST_GROWTH, Cell, Table, Target, ratio, targets_table
-from scripts.benchmarks._stores import fresh_store
 from scripts.benchmarks.app import TOKEN
 from scripts.benchmarks.chat.chat_worker import Chat, chat
+from scripts.benchmarks.harness._measure import check
+from scripts.benchmarks.harness._options import Options
+from scripts.benchmarks.harness._report import MOST_GROWTH, Cell, Table, Target, ratio, targets_table
+from scripts.benchmarks.harness._stores import fresh_store
 from scripts.environment import ROOT
 from scripts.workerd import LocalWorker
 

@@ -8,13 +8,13 @@ from contextlib import ExitStack
 from flarestep import AsyncClient, Runtime
 from flarestep.core.sealing._keyring import new_key
 from flarestep.core.values._sealed import KEYS_VARIABLE
-from scripts.benchmarks._measure import timed
-from scripts.benchmarks._options import Options
-from scripts.benchmarks._report import Cell, Table
-from scripts.benchmarks._serving import serving
-from scripts.benchmarks._stores import fresh_store
 from scripts.benchmarks.app import TOKEN, benchmark_worker
 from scripts.benchmarks.features import Job, exercise, registry
+from scripts.benchmarks.harness._measure import timed
+from scripts.benchmarks.harness._options import Options
+from scripts.benchmarks.harness._report import Cell, Table
+from scripts.benchmarks.harness._serving import serving
+from scripts.benchmarks.harness._stores import fresh_store
 
 _CASES = (("step", 100, 500), ("side-effect", 100, 250), ("step", 100_000, 50))  # a feature, its bytes and its uses
 

@@ -21,7 +21,7 @@ from flarestep.runtime._formats import new_run
 from flarestep.runtime._open import open_store
 from flarestep.runtime._rows import Lease
 from flarestep.runtime._store import Store
-from scripts.benchmarks._measure import Figures, check
+from scripts.benchmarks.harness._measure import Figures, check
 
 CROWDS = {
     "usual": [*[State.COMPLETE] * 15, State.QUEUED, State.WAITING, State.BLOCKED, State.FAILED, State.CANCELLED],

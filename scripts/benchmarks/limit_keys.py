@@ -7,7 +7,7 @@ from flarestep import AsyncClient, Limit
 from flarestep.core.model._envelope import RunAddress
 from flarestep.core.sharing._permits import Acquire, Release
 from flarestep.core.sharing._port import coordinator_of
-from scripts.benchmarks._processes import scratch_folder
+from scripts.benchmarks.harness._processes import scratch_folder
 from scripts.redis_server import RedisServer
 
 _LIMIT = Limit("accounts", rate="1000/s")

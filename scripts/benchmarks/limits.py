@@ -14,8 +14,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from flarestep import Client, Run, Runtime, SendError, State
-from scripts.benchmarks._stores import fresh_store
 from scripts.benchmarks.charges.worker.charges_app import pay, registry
+from scripts.benchmarks.harness._stores import fresh_store
 from scripts.environment import ROOT
 from scripts.workerd import LocalWorker
 

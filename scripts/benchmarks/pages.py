@@ -25,11 +25,11 @@ from flarestep.runtime._open import open_store
 from flarestep.runtime._rows import Lease, NewRun, Progress, StepRow
 from flarestep.runtime._store import Store
 from flarestep.web import serve
-from scripts.benchmarks._options import Options
-from scripts.benchmarks._processes import background, scratch_folder
-from scripts.benchmarks._report import Table, Target, targets_table
-from scripts.benchmarks._stores import fresh_store
 from scripts.benchmarks.app import TOKEN
+from scripts.benchmarks.harness._options import Options
+from scripts.benchmarks.harness._processes import background, scratch_folder
+from scripts.benchmarks.harness._report import Table, Target, targets_table
+from scripts.benchmarks.harness._stores import fresh_store
 from scripts.environment import ROOT
 from scripts.ports import LOOPBACK, free_port, is_listening
 

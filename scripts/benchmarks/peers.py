@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from typing import NamedTuple, TypeAlias
 
-from scripts.benchmarks._chart import bar_chart
-from scripts.benchmarks._install import PEER_PACKAGES, RESTATE_SERVER, peers_python
-from scripts.benchmarks._measure import Figures, medians
-from scripts.benchmarks._options import Options
-from scripts.benchmarks._processes import figures_from, output_of
-from scripts.benchmarks._report import Cell, Table, Target, ratio, targets_table
-from scripts.benchmarks._stores import fresh_store, slow_disk
+from scripts.benchmarks.harness._chart import bar_chart
+from scripts.benchmarks.harness._install import PEER_PACKAGES, RESTATE_SERVER, peers_python
+from scripts.benchmarks.harness._measure import Figures, medians
+from scripts.benchmarks.harness._options import Options
+from scripts.benchmarks.harness._processes import figures_from, output_of
+from scripts.benchmarks.harness._report import Cell, Table, Target, ratio, targets_table
+from scripts.benchmarks.harness._stores import fresh_store, slow_disk
 from scripts.install_postgres import postgres_programs
 
 Results: TypeAlias = Mapping[str, Figures]

@@ -14,12 +14,12 @@ from flarestep import State
 from flarestep.core.model._status import RunFilter
 from flarestep.runtime import PostgresStore
 from flarestep.runtime._rows import NewRun
-from scripts.benchmarks._install import peers_python
-from scripts.benchmarks._measure import Figures, check, medians
-from scripts.benchmarks._options import Options
-from scripts.benchmarks._processes import figures_from
-from scripts.benchmarks._report import MOST_GROWTH, Cell, Table, Target, targets_table
-from scripts.benchmarks._stores import postgres_server
+from scripts.benchmarks.harness._install import peers_python
+from scripts.benchmarks.harness._measure import Figures, check, medians
+from scripts.benchmarks.harness._options import Options
+from scripts.benchmarks.harness._processes import figures_from
+from scripts.benchmarks.harness._report import MOST_GROWTH, Cell, Table, Target, targets_table
+from scripts.benchmarks.harness._stores import postgres_server
 from scripts.postgres_server import PgBouncer, PostgresServer
 from scripts.proxy import Proxy
 

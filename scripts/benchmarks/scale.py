@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from itertools import product
 
-from scripts.benchmarks._measure import Figures, medians
-from scripts.benchmarks._options import Options
-from scripts.benchmarks._processes import figures_from
-from scripts.benchmarks._report import MOST_GROWTH, Cell, Table, Target, targets_table
-from scripts.benchmarks._stores import fresh_store
+from scripts.benchmarks.harness._measure import Figures, medians
+from scripts.benchmarks.harness._options import Options
+from scripts.benchmarks.harness._processes import figures_from
+from scripts.benchmarks.harness._report import MOST_GROWTH, Cell, Table, Target, targets_table
+from scripts.benchmarks.harness._stores import fresh_store
 
 _STORES = {"sqlite": "SQLite", "redis": "Redis"}
 _LABELS = _STORES | {"postgres": "Postgres"}  # only for finding runs, since Postgres has a suite of its own

@@ -19,9 +19,9 @@ from flarestep import AsyncClient, Runtime, State
 from flarestep.core.values._durations import DAY
 from flarestep.runtime._open import open_store
 from flarestep.runtime._rows import NewRun
-from scripts.benchmarks._measure import Figures, check, timed
-from scripts.benchmarks._serving import serving
 from scripts.benchmarks.features import TICK, Job, echo, exercise, registry, sleeper
+from scripts.benchmarks.harness._measure import Figures, check, timed
+from scripts.benchmarks.harness._serving import serving
 
 _SIZE = 100
 _BATCH = 1000

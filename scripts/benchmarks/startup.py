@@ -7,11 +7,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from scripts.benchmarks._install import peers_python
-from scripts.benchmarks._measure import Figures, check, medians
-from scripts.benchmarks._options import Options
-from scripts.benchmarks._processes import COMMAND, output_of
-from scripts.benchmarks._report import Cell, Table, Target, targets_table
+from scripts.benchmarks.harness._install import peers_python
+from scripts.benchmarks.harness._measure import Figures, check, medians
+from scripts.benchmarks.harness._options import Options
+from scripts.benchmarks.harness._processes import COMMAND, output_of
+from scripts.benchmarks.harness._report import Cell, Table, Target, targets_table
 from scripts.benchmarks.worker import import_millis
 from scripts.workerd import LocalWorker
 

@@ -6,9 +6,9 @@ import sys
 import time
 
 from flarestep import AsyncClient, Context, Registry, current_step, workflow
-from scripts.benchmarks._measure import check
-from scripts.benchmarks._processes import COMMAND, background, scratch_folder
-from scripts.benchmarks._stores import fresh_store
+from scripts.benchmarks.harness._measure import check
+from scripts.benchmarks.harness._processes import COMMAND, background, scratch_folder
+from scripts.benchmarks.harness._stores import fresh_store
 from scripts.environment import ROOT
 
 _ITEMS = 200

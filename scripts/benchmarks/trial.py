@@ -20,7 +20,7 @@ from contextlib import asynccontextmanager
 from decimal import Decimal
 from functools import partial
 
-from scripts.benchmarks._measure import Figures, check, timed
+from scripts.benchmarks.harness._measure import Figures, check, timed
 from scripts.benchmarks.systems import Producer, System
 from scripts.benchmarks.systems._order import AFTER_THE_CHARGE, Order, order_number, total_of
 

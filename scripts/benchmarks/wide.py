@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from scripts.benchmarks._interfaces import OPENERS, Interface
-from scripts.benchmarks._measure import check, timed
-from scripts.benchmarks._options import Options
-from scripts.benchmarks._report import MOST_GROWTH, Cell, Table, Target, targets_table
 from scripts.benchmarks.features import FEATURES, Job, UndoEverythingError, echo, exercise
+from scripts.benchmarks.harness._measure import check, timed
+from scripts.benchmarks.harness._options import Options
+from scripts.benchmarks.harness._report import MOST_GROWTH, Cell, Table, Target, targets_table
 
 _SIZES = {"100 B": 100, "500 KB": 500_000}
 _MOST_EXTRA_ROUNDS = 2

@@ -13,10 +13,10 @@ import httpx
 
 from flarestep import Client, Run
 from flarestep.core.values._names import to_instance_id
-from scripts.benchmarks._measure import Figures, check, medians
-from scripts.benchmarks._options import Options
-from scripts.benchmarks._report import Cell, Table, Target, targets_table
 from scripts.benchmarks.app import TOKEN, benchmark_worker, empty_worker
+from scripts.benchmarks.harness._measure import Figures, check, medians
+from scripts.benchmarks.harness._options import Options
+from scripts.benchmarks.harness._report import Cell, Table, Target, targets_table
 from scripts.environment import ROOT
 from scripts.upload import dry_run_upload
 from scripts.workerd import LocalWorker

@@ -3,10 +3,10 @@ from xml.etree import ElementTree
 import pytest
 
 from scripts.benchmarks import peers
-from scripts.benchmarks._chart import bar_chart
-from scripts.benchmarks._measure import WrongResultError, medians, timed
-from scripts.benchmarks._options import Options
-from scripts.benchmarks._report import Table, Target, targets_table
+from scripts.benchmarks.harness._chart import bar_chart
+from scripts.benchmarks.harness._measure import WrongResultError, medians, timed
+from scripts.benchmarks.harness._options import Options
+from scripts.benchmarks.harness._report import Table, Target, targets_table
 
 RESULTS = {
     "flarestep-sqlite": {"w1": 6000.0, "w2": 1500.0, "w3": 2.0},

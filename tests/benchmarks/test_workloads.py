@@ -1,7 +1,7 @@
 """The suites at tiny sizes, without the peers. Each workload raises if its results are wrong."""
 
 from scripts.benchmarks import peers, scale, wide, worker
-from scripts.benchmarks._options import Options
+from scripts.benchmarks.harness._options import Options
 
 
 def run(suite, folder, *only):

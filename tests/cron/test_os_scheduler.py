@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from flarestep.core.values._errors import InvalidInputError, WorkflowError
-from flarestep.runtime._os_scheduler import (
+from flarestep.runtime.scheduling._os_scheduler import (
     crontab_block,
     install_crontab,
     install_systemd,

@@ -21,9 +21,9 @@ from flarestep import (
     workflow,
 )
 from flarestep.runtime import PostgresStore
-from flarestep.runtime._database import ConflictError, Terms
 from flarestep.runtime._rows import NewRun, Progress, Signal, StepRow
 from flarestep.runtime.execution import _transacting
+from flarestep.runtime.transactions._database import ConflictError, Terms
 from scripts.ports import LOOPBACK
 from scripts.postgres_server import PgBouncer, PostgresServer
 from scripts.relay import Relay

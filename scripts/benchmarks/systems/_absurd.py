@@ -12,7 +12,7 @@ from typing import Any
 
 from absurd_sdk import Absurd
 
-from scripts.benchmarks._processes import output_of
+from scripts.benchmarks.harness._processes import output_of
 from scripts.benchmarks.systems import ORDER_POLL_SECONDS, QUEUE_POLL_SECONDS, Producer, in_threads, result_poll_seconds
 from scripts.benchmarks.systems import _order as shop
 from scripts.benchmarks.systems._order import Order, Stage, blocking

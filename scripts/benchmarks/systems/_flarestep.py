@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from flarestep import AsyncClient, Context, Runtime, workflow
-from scripts.benchmarks._serving import serving
+from scripts.benchmarks.harness._serving import serving
 from scripts.benchmarks.systems import Producer
 from scripts.benchmarks.systems import _order as shop
 from scripts.benchmarks.systems._order import Order, Stage

@@ -45,7 +45,6 @@ from flarestep.core.values._errors import WorkflowError, unsupported
 from flarestep.core.values._json import loads
 from flarestep.core.values._sealed import SealedError, is_sealed
 from flarestep.runtime._coordinator import StoreCoordinator
-from flarestep.runtime._database import Producer, database_of
 from flarestep.runtime._formats import (
     fresh_salt,
     new_run,
@@ -56,11 +55,12 @@ from flarestep.runtime._formats import (
     write_event,
 )
 from flarestep.runtime._key_use import KeyUse
-from flarestep.runtime._libraries import reach
 from flarestep.runtime._open import OpenStore, open_store
 from flarestep.runtime._rows import Outlook, Progress, RunRow, StepRow, Verdict
 from flarestep.runtime._store import Store, StoreUnavailableError
 from flarestep.runtime._topics import Topics
+from flarestep.runtime.transactions._database import Producer, database_of
+from flarestep.runtime.transactions._libraries import reach
 
 if TYPE_CHECKING:
     from flarestep.core.sealing._keyring import Keyring

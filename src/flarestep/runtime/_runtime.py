@@ -18,12 +18,10 @@ from flarestep.core.values._durations import DAY, Duration, to_millis
 from flarestep.core.values._errors import InvalidInputError, check_count, show
 from flarestep.runtime._adapter import StoreAdapter
 from flarestep.runtime._blob_stores import PrunableBlobs, open_blobs
-from flarestep.runtime._database import database_of
 from flarestep.runtime._open import open_store
 from flarestep.runtime._presence import Presence
 from flarestep.runtime._pruner import Pruner
 from flarestep.runtime._rows import Retention
-from flarestep.runtime._scheduler import Scheduler
 from flarestep.runtime._store import Store, StoreUnavailableError
 from flarestep.runtime.execution._alarms import ring_all_due
 from flarestep.runtime.execution._deployment import Deployment
@@ -31,6 +29,8 @@ from flarestep.runtime.execution._worker import Worker
 from flarestep.runtime.process._build import build_of
 from flarestep.runtime.process._signals import draining_on_sigterm
 from flarestep.runtime.process._threads import Threads
+from flarestep.runtime.scheduling._scheduler import Scheduler
+from flarestep.runtime.transactions._database import database_of
 
 if TYPE_CHECKING:
     from flarestep.runtime.metrics._endpoint import MetricsEndpoint

@@ -1,5 +1,5 @@
 from scripts.benchmarks import postgres
-from scripts.benchmarks._options import Options
+from scripts.benchmarks.harness._options import Options
 
 
 def test_the_benchmark_runs_at_a_tiny_size_without_the_peers(tmp_path):

@@ -16,7 +16,7 @@ from flarestep.runtime.execution._leases import persist
 from flarestep.runtime.stores.sql.postgres.link import _flights, _wire
 from flarestep.runtime.stores.sql.postgres.link._herald import Herald
 from flarestep.runtime.stores.sql.postgres.link._wire import Wire
-from scripts.benchmarks._serving import serving
+from scripts.benchmarks.harness._serving import serving
 from scripts.postgres_server import PgBouncer, PostgresServer
 from scripts.proxy import Proxy
 from tests.stores.postgres.test_setup import WITNESS

@@ -19,8 +19,8 @@ from flarestep.cloudflare.triggers._triggers import cron_triggers
 from flarestep.core.values._durations import from_epoch_millis, to_epoch_millis, wall_clock
 from flarestep.core.values._errors import InvalidInputError, NotFoundError
 from flarestep.core.values._names import digest
-from flarestep.runtime import _os_scheduler as scheduler
 from flarestep.runtime._runtime import Runtime
+from flarestep.runtime.scheduling import _os_scheduler as scheduler
 
 commands = Typer(rich_markup_mode=None)
 

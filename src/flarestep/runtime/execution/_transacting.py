@@ -8,11 +8,11 @@ from typing import Any
 from flarestep.core.model._failure import Failure
 from flarestep.core.ports import Postponed, StepCall
 from flarestep.core.replay._logging import LOGGER
-from flarestep.runtime._database import ConflictError, CutOffError, Terms, database_of
 from flarestep.runtime._rows import Progress, Signal, StepRow
 from flarestep.runtime._store import Store
 from flarestep.runtime.execution._leases import persist
 from flarestep.runtime.execution._lifecycle import Lifecycle
+from flarestep.runtime.transactions._database import ConflictError, CutOffError, Terms, database_of
 
 # A body can bring either upon itself every time, so in the end they have to cost an attempt.
 MOST_CONFLICTS = 200

@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Sequence
 from typing import Any
 
 from flarestep.core.sealing._keyring import Keyring
-from flarestep.runtime._database import Body, CutOffError, Producer, SharedDatabase, Terms, Transaction
 from flarestep.runtime._rows import NewRun, Signal, StepRow, Verdict
 from flarestep.runtime.sealing._rows import RunSeal, seal_of
+from flarestep.runtime.transactions._database import Body, CutOffError, Producer, SharedDatabase, Terms, Transaction
 
 
 class SealedProducer:

@@ -5,7 +5,6 @@ from typing import Any
 
 from flarestep.core.model._status import RunFilter, State, StepWindow
 from flarestep.core.sealing._keyring import Keyring
-from flarestep.runtime._database import database_of
 from flarestep.runtime._rows import (
     DEFAULT_RETENTION,
     EventRow,
@@ -24,6 +23,7 @@ from flarestep.runtime._rows import (
 from flarestep.runtime._store import Store
 from flarestep.runtime.sealing._producer import SealedDatabase, SealedProducer
 from flarestep.runtime.sealing._rows import RunSeal, SealedLease, seal_of
+from flarestep.runtime.transactions._database import database_of
 
 WITHOUT_DATA = frozenset(
     """namespace now watch close cancel pause resume restart served next_alarm ring_alarms attend renew set_recoveries

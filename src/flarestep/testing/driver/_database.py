@@ -17,13 +17,13 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 
 from flarestep.core.model._status import State
 from flarestep.core.values._errors import InvalidInputError
-from flarestep.runtime._database import Body, Execute, Producer, Terms, Transaction, on_another_database
 from flarestep.runtime._open import sqlite_path
 from flarestep.runtime._rows import NewRun, Signal, StepRow, Verdict
 from flarestep.runtime._store import LeaseLostError, StoreUnavailableError
 from flarestep.runtime.stores.sql.sqlite._database import check_file
 from flarestep.runtime.stores.sql.sqlite._lending import SQLiteLender
 from flarestep.runtime.stores.sql.sqlite._store import SQLiteStore
+from flarestep.runtime.transactions._database import Body, Execute, Producer, Terms, Transaction, on_another_database
 from flarestep.testing._errors import SandboxError
 from flarestep.testing.driver._store import SandboxStore
 

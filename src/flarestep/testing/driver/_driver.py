@@ -30,10 +30,10 @@ from flarestep.core.values._errors import InvalidInputError, NonRetryableError, 
 from flarestep.runtime._adapter import StoreAdapter
 from flarestep.runtime._open import open_store
 from flarestep.runtime._rows import DEFAULT_RETENTION
-from flarestep.runtime._scheduler import Scheduler
 from flarestep.runtime.execution._deployment import Deployment
 from flarestep.runtime.execution._worker import Worker
 from flarestep.runtime.process._threads import Threads
+from flarestep.runtime.scheduling._scheduler import Scheduler
 from flarestep.testing._errors import SandboxError
 from flarestep.testing._step_limit import LimitedEngine, check_max_steps
 from flarestep.testing.driver._database import SandboxDatabase

@@ -6,12 +6,12 @@ from typing import Any
 import psycopg
 
 from flarestep.core.values._errors import InvalidInputError
-from flarestep.runtime._database import Body, Terms
 from flarestep.runtime._rows import Signal, StepRow
 from flarestep.runtime.stores.sql.postgres.link._address import read_address
 from flarestep.runtime.stores.sql.postgres.link._server import Server
 from flarestep.runtime.stores.sql.postgres.transactions._identity import WHERE_AM_I, Identity
 from flarestep.runtime.stores.sql.postgres.transactions._lending import Entry, PostgresLender
+from flarestep.runtime.transactions._database import Body, Terms
 
 
 class _NoBooks:

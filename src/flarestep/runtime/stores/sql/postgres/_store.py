@@ -1,9 +1,9 @@
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any
 
-from flarestep.core.model._status import RunFilter, State, StepWindow
+from flarestep.core.model._status import RunFilter, State
 from flarestep.core.model.finding._overview import CountRow, Survey
 from flarestep.core.sharing._cell import Request
 from flarestep.core.sharing.index import _search as search
@@ -16,21 +16,18 @@ from flarestep.runtime._rows import (
     LeasedRun,
     LeasedRuns,
     NewRun,
-    Outlook,
     Retention,
     RunRow,
     Signal,
-    StepPage,
     StepRow,
-    Verdict,
 )
 from flarestep.runtime._store import check_namespace
 from flarestep.runtime.stores._listeners import Listener
 from flarestep.runtime.stores.sql import _cells as cells
 from flarestep.runtime.stores.sql import _leases as worker
 from flarestep.runtime.stores.sql import _reads as reads
-from flarestep.runtime.stores.sql import _requests as requests
 from flarestep.runtime.stores.sql import _upkeep as upkeep
+from flarestep.runtime.stores.sql._store import SQLStore
 from flarestep.runtime.stores.sql.postgres import _batches as batches
 from flarestep.runtime.stores.sql.postgres import _leasing as leasing
 from flarestep.runtime.stores.sql.postgres import _queries as queries
@@ -44,7 +41,7 @@ from flarestep.runtime.stores.sql.postgres.link._address import read_address
 from flarestep.runtime.stores.sql.postgres.transactions._database import PostgresDatabase
 
 
-class PostgresStore:
+class PostgresStore(SQLStore):
     """A store in a schema of a Postgres database, which the processes of many machines can share.
 
     `clock` replaces the server's clock, and is for tests.
@@ -98,12 +95,6 @@ class PostgresStore:
     def read(self, run_id: str) -> Awaitable[RunRow | None]:
         return self._reads.submit((run_id,))
 
-    def history(self, run_id: str) -> Awaitable[tuple[str, Sequence[StepRow]] | None]:
-        return self._read(reads.history, run_id)
-
-    def history_page(self, run_id: str, window: StepWindow) -> Awaitable[StepPage | None]:
-        return self._read(reads.history_page, run_id, window)
-
     def list_runs(
         self, where: RunFilter, limit: int, cursor: str | None
     ) -> Awaitable[tuple[Sequence[RunRow], str | None]]:
@@ -118,37 +109,10 @@ class PostgresStore:
     def survey(self, workflow: str | None) -> Awaitable[Survey]:
         return self._read(queries.survey, workflow)
 
-    def post_event(self, run_id: str, event_type: str, event_id: str, data: str) -> Awaitable[Verdict]:
-        return self._move(run_id, requests.post_event, run_id, event_type, event_id, data)
-
-    def send_or_start(self, run: NewRun, event_type: str, event_id: str, data: str) -> Awaitable[bool]:
-        return self._move(run.id, requests.send_or_start, run, event_type, event_id, data)
-
-    def cancel(self, run_id: str) -> Awaitable[Verdict]:
-        return self._move(run_id, requests.cancel, run_id)
-
-    def pause(self, run_id: str) -> Awaitable[Verdict]:
-        return self._move(run_id, requests.pause, run_id)
-
-    def resume(self, run_id: str) -> Awaitable[Verdict]:
-        return self._move(run_id, requests.resume, run_id)
-
-    def restart(self, run_id: str, token: str, *, repeat_effects: bool) -> Awaitable[Verdict]:
-        return self._move(run_id, requests.restart, run_id, token, repeat_effects)
-
-    def retry(self, run_id: str, note: StepRow) -> Awaitable[Verdict]:
-        return self._move(run_id, requests.retry, run_id, note)
-
-    def served(self, workflows: Sequence[str]) -> Awaitable[Sequence[str]]:
-        return self._read(reads.served, workflows)
-
     def ask(self, key: str, request: Request[Any], lease: Lease | None = None) -> Awaitable[Any]:
         if not request.writes:
             return self._read(cells.ask, key, request, lease)
         return self._write(name_of_cell(key), cells.ask, key, request, lease)
-
-    def next_alarm(self) -> Awaitable[int | None]:
-        return self._read(cells.next_alarm)
 
     def ring_alarms(self, limit: int) -> Awaitable[int | None]:
         async def ring() -> int | None:
@@ -186,39 +150,6 @@ class PostgresStore:
     def record(self, lease: Lease, step: StepRow) -> Awaitable[Signal]:
         return self._writes.submit((lease, step))
 
-    def set_recoveries(self, lease: Lease, recoveries: int) -> Awaitable[Signal]:
-        return self._move(lease.id, worker.set_recoveries, lease, recoveries)
-
-    def take_event(self, lease: Lease, wait: StepRow, event_type: str) -> Awaitable[tuple[Signal, StepRow]]:
-        return self._move(lease.id, worker.take_event, lease, wait, event_type)
-
-    def skip_event(self, lease: Lease, event_type: str, event_id: str, line: str) -> Awaitable[Signal]:
-        return self._move(lease.id, worker.skip_event, lease, event_type, event_id, line)
-
-    def outlook(self, run_id: str) -> Awaitable[Outlook]:
-        return self._read(reads.outlook, run_id)
-
-    def buffered_types(self, run_id: str) -> Awaitable[Sequence[str]]:
-        return self._read(reads.buffered_types, run_id)
-
-    def park(
-        self,
-        lease: Lease,
-        state: State,
-        wake_at: int | None,
-        event_types: Sequence[str],
-        holds: Sequence[str],
-        build: str | None = None,
-        cause: str | None = None,
-    ) -> Awaitable[Signal]:
-        return self._move(lease.id, worker.park, lease, state, wake_at, event_types, holds, build, cause)
-
-    def begin_ending(self, lease: Lease, ending: str) -> Awaitable[str | None]:
-        return self._move(lease.id, worker.begin_ending, lease, ending)
-
-    def continue_run(self, lease: Lease, envelope: str, held: Sequence[EventRow]) -> Awaitable[Signal]:
-        return self._move(lease.id, worker.continue_run, lease, envelope, held)
-
     def finish(
         self,
         lease: Lease,
@@ -233,21 +164,12 @@ class PostgresStore:
         call = (lease, state, output, error, retention, held, cause)
         return self._client.submit(_write_alone(*call, runs)) if held or runs else self._writes.submit(call)
 
-    def cursors(self) -> Awaitable[Mapping[str, int]]:
-        return self._read(upkeep.cursors)
-
-    def advance_cursor(self, key: str, expected: int | None, to: int, runs: Sequence[NewRun]) -> Awaitable[int | None]:
-        return self._write(f"cursor {key}", upkeep.advance_cursor, key, expected, to, runs)
-
     def prune(self, limit: int, migrated: Retention) -> Awaitable[tuple[Sequence[str], bool]]:
         async def prune() -> Any:
             await self._write(None, settle_lanes)
             return await self._write("prune", upkeep.prune, limit, migrated, gather_endings)
 
         return asyncio.ensure_future(prune())
-
-    def sweep(self, swept: Sequence[str], limit: int) -> Awaitable[Sequence[str]]:
-        return self._write("prune", upkeep.sweep, swept, limit)
 
 
 def _write_alone(lease: Lease, *rest: Any) -> Transition:

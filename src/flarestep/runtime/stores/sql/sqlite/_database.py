@@ -8,7 +8,6 @@ from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 from flarestep.core.sharing._cell import Request
-from flarestep.runtime._database import Execute, Producer, Terms, Transaction, on_another_database
 from flarestep.runtime._rows import NewRun, Signal, StepRow, Verdict
 from flarestep.runtime.stores.sql import _cells as cells
 from flarestep.runtime.stores.sql import _leases as worker
@@ -17,6 +16,7 @@ from flarestep.runtime.stores.sql import _rows as rows
 from flarestep.runtime.stores.sql.sqlite._lending import SQLiteLender
 from flarestep.runtime.stores.sql.sqlite._lent import LentConnection
 from flarestep.runtime.stores.sql.sqlite._schema import check_format, create_tables_if_missing
+from flarestep.runtime.transactions._database import Execute, Producer, Terms, Transaction, on_another_database
 
 T = TypeVar("T")
 

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from flarestep.runtime._database import Body, Terms
 from flarestep.runtime._rows import Signal, StepRow
 from flarestep.runtime._store import StoreUnavailableError
 from flarestep.runtime.process._threads import Threads
 from flarestep.runtime.stores._loop_slots import LoopSlots
 from flarestep.runtime.stores.sql.sqlite._file import DURABLE_SETTINGS
 from flarestep.runtime.stores.sql.sqlite._lent import LentConnection
+from flarestep.runtime.transactions._database import Body, Terms
 
 LOCK_PATIENCE_SECONDS = 5.0
 

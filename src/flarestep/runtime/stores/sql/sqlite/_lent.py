@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, Self, TypeVar
 
-from flarestep.runtime._database import CannotEnd, ended_by_body
+from flarestep.runtime.transactions._database import CannotEnd, ended_by_body
 
 T = TypeVar("T")
 

@@ -1,7 +1,6 @@
 """Writes a step's row in the step's own transaction, under the lease's fence."""
 
 from flarestep.core.values._names import digest
-from flarestep.runtime._database import Terms
 from flarestep.runtime._rows import Progress, StepRow
 from flarestep.runtime.stores.sql._rows import STEP_COLUMNS, read_step
 from flarestep.runtime.stores.sql.postgres._client import Client, Subject, Transition
@@ -9,6 +8,7 @@ from flarestep.runtime.stores.sql.postgres._schema import IS_CURRENT
 from flarestep.runtime.stores.sql.postgres._transaction import HOLD, PostgresTransaction
 from flarestep.runtime.stores.sql.postgres.link._dialect import escape
 from flarestep.runtime.stores.sql.postgres.transactions._lending import FAIL_AS_LOST, Entry
+from flarestep.runtime.transactions._database import Terms
 
 _HELD = "flarestep_runs WHERE id = {id} AND namespace = {namespace} AND epoch = {epoch} AND state = 'running'"
 # In a serializable transaction, any stronger lock would fail on a run whose lease has been renewed meanwhile. This one

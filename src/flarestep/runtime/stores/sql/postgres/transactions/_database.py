@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from flarestep.runtime._database import Execute, Producer, Transaction
 from flarestep.runtime._rows import NewRun, Verdict
 from flarestep.runtime._store import StoreUnavailableError
 from flarestep.runtime.stores.sql import _requests as requests
@@ -16,6 +15,7 @@ from flarestep.runtime.stores.sql.postgres.link._dialect import Query, Result, u
 from flarestep.runtime.stores.sql.postgres.transactions._books import StoreBooks
 from flarestep.runtime.stores.sql.postgres.transactions._identity import WHERE_AM_I, Identity
 from flarestep.runtime.stores.sql.postgres.transactions._lending import PostgresLender
+from flarestep.runtime.transactions._database import Execute, Producer, Transaction
 
 T = TypeVar("T")
 

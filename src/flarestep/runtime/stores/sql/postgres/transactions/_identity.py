@@ -6,8 +6,8 @@ Addresses cannot, since poolers and host names differ, and nor can anything stor
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from flarestep.runtime._database import Transaction, on_another_database
 from flarestep.runtime.stores.sql.postgres.link._address import Address
+from flarestep.runtime.transactions._database import Transaction, on_another_database
 
 WHERE_AM_I = (
     "SELECT current_database()::text, floor(date_part('epoch', pg_postmaster_start_time()) * 1000000)::bigint,"

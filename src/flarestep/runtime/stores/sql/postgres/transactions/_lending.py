@@ -13,7 +13,6 @@ import psycopg
 from psycopg.pq import TransactionStatus
 
 from flarestep.core.values._errors import InvalidInputError
-from flarestep.runtime._database import Body, ConflictError, CutOffError, Terms, ended_by_body
 from flarestep.runtime._rows import Signal, StepRow
 from flarestep.runtime._store import StoreUnavailableError
 from flarestep.runtime.stores._loop_slots import LoopSlots
@@ -21,6 +20,7 @@ from flarestep.runtime.stores.sql.postgres.link._server import SYNCHRONOUS, Serv
 from flarestep.runtime.stores.sql.postgres.link._wire import REPLY_SECONDS
 from flarestep.runtime.stores.sql.postgres.transactions._lent import CONFLICTS, lend
 from flarestep.runtime.stores.sql.postgres.transactions._lines import Line, Lines
+from flarestep.runtime.transactions._database import Body, ConflictError, CutOffError, Terms, ended_by_body
 
 _LOST = "flarestep has lost the lease"
 FAIL_AS_LOST = f"SELECT current_setting('{_LOST}')"

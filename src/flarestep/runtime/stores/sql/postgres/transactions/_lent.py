@@ -7,7 +7,7 @@ from typing import Any
 
 import psycopg
 
-from flarestep.runtime._database import CannotEnd
+from flarestep.runtime.transactions._database import CannotEnd
 
 CONFLICTS = ("40001", "40P01")  # a serialization failure, a deadlock
 

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from scripts.benchmarks._processes import output_of
+from scripts.benchmarks.harness._processes import output_of
 from scripts.environment import cached_folder, run_uv
 
 PEER_PACKAGES = ["dbos==3.9.0", "restate-sdk[serve]==1.5.5", "absurd-sdk==0.5.1", "absurdctl==0.5.1"]

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
-from scripts.benchmarks._install import restate_server
-from scripts.benchmarks._measure import check
-from scripts.benchmarks._processes import background, output_of, scratch_folder
+from scripts.benchmarks.harness._install import restate_server
+from scripts.benchmarks.harness._measure import check
+from scripts.benchmarks.harness._processes import background, output_of, scratch_folder
 from scripts.install_postgres import postgres_programs
 from scripts.ports import LOOPBACK, free_port
 from scripts.postgres_server import PostgresServer

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from html import escape
 
-from scripts.benchmarks._report import Table, show
+from scripts.benchmarks.harness._report import Table, show
 
 _LABELS, _PANEL, _BAR, _ROW, _TOP = 160, 210, 150, 24, 56
 _OURS, _THEIRS = "#e8590c", "#adb5bd"

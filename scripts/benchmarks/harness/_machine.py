@@ -8,8 +8,8 @@ import time
 from importlib.metadata import version
 from pathlib import Path
 
-from scripts.benchmarks._processes import output_of, scratch_folder
-from scripts.benchmarks._report import Table, show
+from scripts.benchmarks.harness._processes import output_of, scratch_folder
+from scripts.benchmarks.harness._report import Table, show
 
 
 def describe_machine(*, quick: bool) -> Table:

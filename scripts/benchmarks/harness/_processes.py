@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from scripts.benchmarks._measure import Figures
+from scripts.benchmarks.harness._measure import Figures
 from scripts.environment import ROOT
 
 COMMAND = Path(sys.executable).with_name("flarestep")

@@ -15,8 +15,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from flarestep.client._joining import Tether
 from flarestep.core.values._errors import InvalidInputError
-from flarestep.runtime._database import Execute, Transaction
 from flarestep.runtime.process._threads import Threads
+from flarestep.runtime.transactions._database import Execute, Transaction
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+"""What the suites share: fresh stores, processes, timing, tables and the chart."""
