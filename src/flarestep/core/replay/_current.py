@@ -26,7 +26,7 @@ class Publisher(Protocol):
 class CurrentStep:
     """What a step body, a `recover` or an `undo` can know about itself."""
 
-    __slots__ = ("_blobs", "_publisher", "attempt", "env", "envelope", "name", "phase")
+    __slots__ = ("_blobs", "_publisher", "attempt", "env", "envelope", "has_published", "name", "phase")
 
     def __init__(
         self,
@@ -47,10 +47,12 @@ class CurrentStep:
         """The step's identity: its scope path, its name and, from the second use, a count."""
         self.attempt = attempt
         self.phase = phase
+        self.has_published = False
 
     async def publish(self, value: Any) -> None:
         """Add an item to the run's stream, marked with this step and attempt. It is sent in the background."""
         if self._publisher is not None:
+            self.has_published = True
             await self._publisher.publish(self, value)
 
     @property

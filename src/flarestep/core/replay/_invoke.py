@@ -48,6 +48,8 @@ async def _invoke(replay: Replay, step: CurrentStep, call: Invocation) -> Any:
                 raise _timeout(call)
         else:
             thread = _InThread(call, replay.services.run_in_thread)
+            if thread.outcome.done() and step.has_published:
+                await asyncio.sleep(0)  # its items are still on their way from the thread
             result = await thread.result(replay.deadlines, task)
         return await result if isawaitable(result) else result
     except asyncio.CancelledError as error:
@@ -97,8 +99,6 @@ class _InThread:
     async def result(self, deadlines: Deadlines, task: asyncio.Task[Any]) -> Any:
         while True:
             try:
-                if self.outcome.done():
-                    await asyncio.sleep(0)  # what the body asked of the loop, such as to publish, comes first
                 return await asyncio.shield(self.outcome)
             except asyncio.CancelledError:
                 spent = 0 if self._began_at is None else time.monotonic() - self._began_at
