@@ -160,7 +160,7 @@ class Acquire(Request[int], kind="limit.acquire"):
             self._grant(cell, rank, waiter)
             return 0
         # Far back, its place is known only roughly. Nobody waits for it there, so it can afford to be late.
-        pause = max(self._pause(cell, place), 0 if is_near else min((cell.now - waiter.since) // 4, HOUR))
+        pause = max(self._pause(cell, place), 0 if is_near else min((cell.now - waiter.since) // 8, HOUR))
         if cell.get(rank) is None:
             cell.put(f"ticket/{self._holder}", rank)
             cell.put(waiter.lane, str(waiter.turn))
