@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 import httpx
+import psycopg
 
 from flarestep import Context, Cron, Registry, workflow
 from flarestep.core.model._envelope import make_envelope
@@ -33,6 +34,7 @@ from scripts.benchmarks.harness._stores import fresh_store
 from scripts.environment import ROOT
 from scripts.ports import LOOPBACK, free_port, is_listening
 
+_STORES = ("sqlite", "redis", "postgres")
 _SAMPLES = 15
 _BATCH = 2000
 _CUSTOMERS = 1009
@@ -58,11 +60,12 @@ def _registry() -> Registry:
 
 def tables(options: Options) -> Iterator[Table]:
     runs = 200 if options.quick else 1_000_000
-    targets = [Target(f"{page}, ms", millis, "under", 100) for page, millis in measure(runs).items()]
+    (kinds,) = options.choose(_STORES)
+    targets = [Target(f"{page}, ms", millis, "under", 100) for page, millis in measure(runs, kinds).items()]
     yield targets_table(f"The inspector's pages with {runs:,} runs", targets)
 
 
-def measure(runs: int, kinds: Sequence[str] = ("sqlite", "redis", "postgres")) -> dict[str, float]:
+def measure(runs: int, kinds: Sequence[str] = _STORES) -> dict[str, float]:
     """The median milliseconds to fetch each page, under keys such as `sqlite: dead letters`."""
     if runs < len(_MIX) * len(_WORKFLOWS):
         raise ValueError(f"{runs} runs leave some pages empty. Use {len(_MIX) * len(_WORKFLOWS)} or more.")
@@ -71,6 +74,9 @@ def measure(runs: int, kinds: Sequence[str] = ("sqlite", "redis", "postgres")) -
         with fresh_store(kind) as url:
             with closing(open_store(url).store) as store:
                 cursor = asyncio.run(_fill(store, runs))
+            if kind == "postgres":  # autovacuum is up to a minute behind, and here that is much of the store
+                with psycopg.connect(url, autocommit=True) as connection:
+                    connection.execute("VACUUM flarestep.runs")
             medians |= {f"{kind}: {page}": millis for page, millis in _time_pages(url, runs, cursor).items()}
     return medians
 
