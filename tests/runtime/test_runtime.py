@@ -341,8 +341,8 @@ class Flaky(SQLiteStore):
             raise StoreUnavailableError("the reply was lost")
         return result
 
-    def _write(self, apply, *args):
-        return self._lose(apply.__name__, super()._write(apply, *args))
+    def _write(self, subject, apply, *args):
+        return self._lose(apply.__name__, super()._write(subject, apply, *args))
 
 
 @pytest.mark.parametrize("call", ["lease_due", "record", "take_event", "park", "begin_ending", "finish"])
