@@ -27,9 +27,9 @@ class _Server:
 
     _DEADLY = signal.SIGKILL
 
-    def __init__(self) -> None:
-        # /tmp is often memory, where a commit costs nothing, and pytest's folders are closed to other users.
-        self.folder = Path(tempfile.mkdtemp(prefix="flarestep-postgres-", dir="/var/tmp"))
+    def __init__(self, parent: Path | None = None) -> None:
+        # Not one of pytest's folders, which are closed to other users.
+        self.folder = Path(tempfile.mkdtemp(prefix="flarestep-postgres-", dir=parent))
         self.port, self.log = free_port(), self.folder / "server.log"
         self.url = self.url_of("postgres")
         self._process: subprocess.Popen[bytes] | None = None
@@ -87,8 +87,14 @@ class PostgresServer(_Server):
 
     _DEADLY = signal.SIGQUIT  # SIGKILL would leave its other processes running
 
-    def __init__(self, *, settings: Mapping[str, str] = {}, standby_of: "PostgresServer | None" = None) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        parent: Path | None = None,
+        *,
+        settings: Mapping[str, str] = {},
+        standby_of: "PostgresServer | None" = None,
+    ) -> None:
+        super().__init__(parent)
         self.data, self._primary = self.folder / "data", standby_of
         address = {"listen_addresses": LOOPBACK, "port": str(self.port), "unix_socket_directories": ""}
         self._settings = {**settings, **address}

@@ -51,11 +51,14 @@ def pytest_collection_modifyitems(config, items):
         items[:] = _in_groups(items)
 
 
+def pytest_configure():
+    gc.set_threshold(100_000)
+
+
 def pytest_collection_finish():
     """What has been collected stays to the end, and walking it again and again would take a tenth of the time."""
     gc.collect()
     gc.freeze()
-    gc.set_threshold(10_000)
 
 
 def _in_groups(items):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from scripts.bytecode import PYODIDE
 from scripts.environment import cached_folder
-from scripts.vendor import unpacked_wheels
+from scripts.vendor import unpacked_wheels, vendor
 from scripts.workerd._wrangler import NODE, node_modules
 
 _IN_PYODIDE = """
@@ -17,41 +17,38 @@ pyodide.FS.chdir("/work");
 pyodide.runPython(program);
 """
 
-# Only what these imports load is compiled, which is most of what a Worker loads.
+# Only what these imports load is compiled, which is most of what a Worker loads of the standard library.
 _COMPILE = """
-import importlib.util, pathlib, py_compile, sys, zipfile
+import pathlib, py_compile, sys, zipfile
 
 sys.dont_write_bytecode = True
-sys.path.insert(0, "/work/wheels")
-import asyncio, croniter, pydantic.main, pydantic.type_adapter, pyodide.http, zoneinfo
+sys.path.insert(0, "/work/python_modules")
+import croniter, flarestep.core._execution, pydantic.main, pydantic.type_adapter, pyodide.http, zoneinfo
 pydantic.TypeAdapter(int)
 
-def compile_to(target, source, shown_as, mode):
-    py_compile.compile(source, target, shown_as, doraise=True, invalidation_mode=py_compile.PycInvalidationMode[mode])
-
+mode = py_compile.PycInvalidationMode.UNCHECKED_HASH
 with zipfile.ZipFile("python_stdlib.zip", "a") as library:
     for module in list(sys.modules.values()):
         path = getattr(module, "__file__", None) or ""
-        archive, _, name = path.partition(".zip/")
+        name = path.partition(".zip/")[2]
         if name.endswith(".py") and name + "c" not in library.namelist():
             pathlib.Path("/tmp/module.py").write_bytes(library.read(name))
-            compile_to("/tmp/module.pyc", "/tmp/module.py", path, "UNCHECKED_HASH")
+            py_compile.compile("/tmp/module.py", "/tmp/module.pyc", path, doraise=True, invalidation_mode=mode)
             library.write("/tmp/module.pyc", name + "c")
-        elif path.startswith("/work/wheels/") and path.endswith(".py"):
-            name = path.removeprefix("/work/wheels/")
-            compile_to(importlib.util.cache_from_source(f"python_modules/{name}"), path, name, "CHECKED_HASH")
 """
 
 
 def precompiled() -> Path:
-    """A cached folder with Pyodide's standard library, bytecode included, and the dependencies' bytecode."""
-    wheels, pyodide = unpacked_wheels(), node_modules() / "pyodide"
+    """A cached folder with Pyodide's standard library, bytecode included, and the bytecode of what is vendored.
+
+    It outlives edits to the library: Python checks each module's bytecode against a hash of its source.
+    """
+    pyodide = node_modules() / "pyodide"
 
     def fill(folder: Path) -> None:
         shutil.copy(pyodide / "python_stdlib.zip", folder)
-        shutil.copytree(wheels, folder / "wheels", ignore=shutil.ignore_patterns("tzdata*"))
+        vendor(folder / "python_modules")
         arguments = [pyodide / "pyodide.mjs", folder]
         subprocess.run([NODE, "--input-type=module", "--eval", _IN_PYODIDE, *arguments, _COMPILE], check=True)
-        shutil.rmtree(folder / "wheels")
 
-    return cached_folder("bytecode", [PYODIDE, wheels.name, _COMPILE], fill)
+    return cached_folder("bytecode", [PYODIDE, unpacked_wheels().name, _COMPILE], fill)

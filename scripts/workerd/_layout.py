@@ -40,7 +40,7 @@ def lay_out(
         shutil.copyfile(node_modules() / "pyodide" / name, modules / "pyodide" / name)
     # As wrangler does, leave bytecode out unless the configuration lifts that default.
     bytecode = _ALL_BYTECODE not in settings.get("python_modules", {}).get("exclude", [_ALL_BYTECODE])
-    files = _python_files(main, sources, requirements, bytecode)
+    files = _python_files(main, sources, requirements, bytecode and not shortcuts)
     if shortcuts:
         shutil.copy((cache := precompiled()) / "python_stdlib.zip", modules / "pyodide")
         files = _read(cache.rglob("*.pyc"), cache) | files

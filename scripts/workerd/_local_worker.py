@@ -32,8 +32,8 @@ class LocalWorker:
     `variables` join the Worker's `env`, `sources` (packages or files) its import path, and `requirements` its vendored
     wheels. The code is copied at construction. Leaving the `with` block deletes the state and the log.
 
-    `shortcuts` save much CPU time: the standard library and the dependencies come as bytecode, V8 optimises less, and
-    wrangler collects no traces. Turn them off to measure a Worker.
+    `shortcuts` save much CPU time: bytecode comes from a cache, whatever the configuration says, V8 optimises less,
+    and wrangler collects no traces. Turn them off to measure a Worker.
     """
 
     def __init__(

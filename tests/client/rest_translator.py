@@ -70,7 +70,9 @@ class RestTranslator:
     """Whether params and outputs are given as JSON text, as the schema says, or as values."""
 
     def __init__(self, worker_url):
-        self.explorer = httpx.Client(base_url=f"{worker_url}/cdn-cgi/local/explorer/api/workflows", timeout=60)
+        self.explorer = httpx.Client(
+            base_url=f"{worker_url}/cdn-cgi/local/explorer/api/workflows", timeout=60, verify=False
+        )
         self.terminating = Counter()
 
     def __call__(self, seen):

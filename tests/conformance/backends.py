@@ -18,6 +18,7 @@ from tests.virtual_time import virtual_time
 
 TOKEN = "conformance-token"
 PATIENCE = 60
+_TLS = httpx.create_ssl_context()  # made once, since reading the certificates takes longer than many a test
 
 
 async def eventually(probe, what):
@@ -194,7 +195,7 @@ class Worker(Backend):
         limits = httpx.Limits(keepalive_expiry=2)  # workerd hangs up after 5 s, which is also httpx's default
         async with (
             AsyncClient(f"{url}/flows", token=token) as client,
-            httpx.AsyncClient(base_url=url, headers=headers, timeout=PATIENCE, limits=limits) as http,
+            httpx.AsyncClient(base_url=url, headers=headers, timeout=PATIENCE, limits=limits, verify=_TLS) as http,
         ):
             backend = cls(client)
             backend.http, backend.server = http, server

@@ -17,7 +17,7 @@ async def http(worker):
         # After refusing a body unread, the local server drops the connection without saying so.
         limits = httpx.Limits(max_keepalive_connections=0)
         async with httpx.AsyncClient(
-            base_url=f"{worker.url}/flows", headers=headers, timeout=60, limits=limits
+            base_url=f"{worker.url}/flows", headers=headers, timeout=60, limits=limits, verify=False
         ) as http:
             yield http
         return

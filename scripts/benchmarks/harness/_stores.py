@@ -63,7 +63,7 @@ def _postgres(folder: Path) -> Iterator[str]:
 @contextmanager
 def postgres_server() -> Iterator[PostgresServer]:
     path = f"{postgres_programs()}{os.pathsep}{os.environ['PATH']}"  # absurdctl runs psql
-    with PostgresServer() as server, patch.dict(os.environ, PATH=path):
+    with scratch_folder() as disk, PostgresServer(disk) as server, patch.dict(os.environ, PATH=path):
         yield server
 
 

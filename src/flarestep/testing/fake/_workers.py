@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import json as json_module
 from collections.abc import Mapping
+from functools import cache
 from http import HTTPMethod
 from typing import Any
 
@@ -77,10 +78,13 @@ class Response(_Message):
         return Response(None, status, headers={"location": url})
 
 
+_tls_settings = cache(httpx.create_ssl_context)  # reading the certificates takes longer than a local request
+
+
 async def fetch(resource: str | Request, **options: Any) -> Response:
     request = resource if isinstance(resource, Request) else Request(resource, **options)
     try:
-        async with httpx.AsyncClient(follow_redirects=True, timeout=None) as client:
+        async with httpx.AsyncClient(follow_redirects=True, timeout=None, verify=_tls_settings()) as client:
             content = await request.bytes()
             reply = await client.request(request.method, request.url, headers=request.headers, content=content)
     except httpx.RequestError as error:
