@@ -7,8 +7,9 @@ from contextlib import closing, contextmanager
 import pytest
 import redis
 
-from flarestep import Context, Runtime, SendError, State, workflow
+from flarestep import AsyncClient, Context, Runtime, SendError, State, workflow
 from flarestep.runtime import RedisStore
+from flarestep.runtime.stores.redis import _replicas
 from scripts.ports import LOOPBACK, free_port, is_listening
 from scripts.redis_server import RedisServer
 from tests.support import wait_for
@@ -61,28 +62,53 @@ def sentinel_of(primary, folder):
             process.kill()
 
 
-async def test_a_worker_follows_sentinel_to_the_new_primary(tmp_path):
+@pytest.fixture
+def pair(tmp_path):
     with (
         RedisServer(tmp_path / "primary", settings={"repl-diskless-sync-delay": "0"}) as primary,
         RedisServer(tmp_path / "replica", settings={"replicaof": f"{LOOPBACK} {primary.port}"}) as replica,
         redis.Redis.from_url(primary.url) as to_primary,
-        redis.Redis.from_url(replica.url) as to_replica,
     ):
-        wait_for(lambda: to_replica.info()["master_link_status"] == "up", "the replica")
-        with sentinel_of(primary, tmp_path) as sentinel, closing(RedisStore(sentinel.master_for("runs"))) as store:
-            wait_for(lambda: sentinel.discover_slaves("runs"), "Sentinel to find the replica")
-            async with Runtime([approval], store, env=(charges := [])) as worker, asyncio.timeout(120):
-                serving = asyncio.create_task(worker.serve())
-                run = await worker.client.dispatch(approval, "text")
-                while (await run.status()).state is not State.WAITING:
-                    await asyncio.sleep(0.02)
-                written = to_primary.info()["master_repl_offset"]
-                wait_for(lambda: to_replica.info()["slave_repl_offset"] >= written, "the replica to catch up")
-                primary.kill()
-                while not await is_delivered(run):
-                    await asyncio.sleep(0.1)
-                assert await run.result() == "TEXT"
-            await serving
+        wait_for(lambda: to_primary.set("probe", "") and to_primary.wait(1, 100), "the replica")
+        yield primary, replica
+
+
+async def test_nothing_is_acknowledged_or_fired_that_a_failover_could_lose(pair, monkeypatch):
+    monkeypatch.setattr(_replicas, "_PATIENCE_MILLIS", 200)
+    primary, replica = pair
+    async with Runtime([approval], primary.url, env=(charges := []), lease=2) as worker, asyncio.timeout(120):
+        with redis.Redis.from_url(replica.url) as to_replica:
+            to_replica.client_pause(120_000, all=False)  # it applies no write, and so confirms none
+            serving = asyncio.create_task(worker.serve())
+            for _ in range(2):  # the second finds the run there, and writes nothing
+                with pytest.raises(SendError, match="0 of its 1 replicas") as refusal:
+                    await worker.client.dispatch(approval, "text", id="once")
+                assert refusal.value.retryable
+            async with AsyncClient(f"{primary.url}?accept_data_loss=true") as careless:
+                run = await careless.dispatch(approval, "text", id="once")
+                assert (run.created, charges) == (False, [])
+            replica.kill()
+        run = await worker.client.dispatch(approval, "text", id="once")
+        await run.send_event("go")
+        assert await run.result() == "TEXT"
+    await serving
+    assert charges == ["charged"]
+
+
+async def test_a_worker_follows_sentinel_to_the_new_primary(pair, tmp_path):
+    primary, _ = pair
+    with sentinel_of(primary, tmp_path) as sentinel, closing(RedisStore(sentinel.master_for("runs"))) as store:
+        wait_for(lambda: sentinel.discover_slaves("runs"), "Sentinel to find the replica")
+        async with Runtime([approval], store, env=(charges := [])) as worker, asyncio.timeout(120):
+            serving = asyncio.create_task(worker.serve())
+            run = await worker.client.dispatch(approval, "text")
+            while (await run.status()).state is not State.WAITING:
+                await asyncio.sleep(0.02)
+            primary.kill()
+            while not await is_delivered(run):
+                await asyncio.sleep(0.1)
+            assert await run.result() == "TEXT"
+        await serving
     assert charges == ["charged"]
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from flarestep.core.values._durations import wall_clock
 from flarestep.core.values._errors import InvalidInputError
 from flarestep.runtime.stores._listeners import Listeners
+from flarestep.runtime.stores.redis._replicas import Replicas
 from flarestep.runtime.stores.redis._server import Server
 
 # While replies are quicker than this, a thread would cost more than it saves. A distant server is kept off the loop.
@@ -24,11 +25,12 @@ _SMALL_BYTES = 4096
 class Call(NamedTuple):
     command: bytes
     read: Callable[[Any], Any]
+    writes: bool
 
 
 class Pipeline:
-    def __init__(self, server: Server, listeners: Listeners) -> None:
-        self._server, self._listeners = server, listeners
+    def __init__(self, server: Server, replicas: Replicas, listeners: Listeners) -> None:
+        self._server, self._replicas, self._listeners = server, replicas, listeners
         self.clock_offset = 0
         # A connection is taken out while in use, so a renewal never queues behind a batch.
         self._idle: list[Any] = []
@@ -59,11 +61,18 @@ class Pipeline:
                 _send(connection, [calls[index] for index in unknown])
                 for index, reply in zip(unknown, self._receive(connection, len(unknown)), strict=True):
                     replies[index] = reply
+            unconfirmed = self._replicas.wait(connection) if self._may_await_replicas(calls) else None
         except self._server.failures as error:
             if connection is not None:
                 connection.disconnect()
             return [self._server.translate(error) for _ in calls]
-        return self._conclude(connection, calls, replies, sent_at, None)
+        results = self._conclude(connection, calls, replies, sent_at, None)
+        if unconfirmed is None:
+            return results
+        return [unconfirmed if call.writes else result for call, result in zip(calls, results, strict=True)]
+
+    def _may_await_replicas(self, calls: Sequence[Call]) -> bool:
+        return not self._replicas.are_known_absent and any(call.writes for call in calls)
 
     def try_in_place(self, calls: Sequence[Call]) -> Sequence[Any] | None:
         """Wait a moment on the event loop for a small batch. If its reply is late, `run` takes over from there.
@@ -72,7 +81,7 @@ class Pipeline:
         """
         if self._reply_seconds > _QUICK_SECONDS or sum([len(call.command) for call in calls]) > _SMALL_BYTES:
             return None
-        if (connection := self._take_idle()) is None:
+        if self._may_await_replicas(calls) or (connection := self._take_idle()) is None:
             return None
         started, sent_at = time.perf_counter(), wall_clock()
         try:
@@ -90,6 +99,7 @@ class Pipeline:
     def _connect(self) -> Any:
         if self._closed:
             raise InvalidInputError(f"The store in Redis at {self._server.address} has been closed. Open a new one.")
+        self._replicas.recount_soon()  # it may lead to another server
         return self._server.connect()
 
     def _take_idle(self) -> Any:

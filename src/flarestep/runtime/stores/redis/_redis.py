@@ -35,6 +35,7 @@ from flarestep.runtime.stores.redis import _rows as rows
 from flarestep.runtime.stores.redis._cells import Cells
 from flarestep.runtime.stores.redis._finding import count_runs, read_page, write_search, write_survey
 from flarestep.runtime.stores.redis._pipeline import Call, Pipeline
+from flarestep.runtime.stores.redis._replicas import Replicas
 from flarestep.runtime.stores.redis._scripts import scripts
 from flarestep.runtime.stores.redis._server import Server
 from flarestep.runtime.stores.redis._subscriber import Subscriber
@@ -65,7 +66,7 @@ class RedisStore:
         self._name = os.urandom(6).hex()
         self._server = Server(url_or_client, self._prefix, accept_data_loss=accept_data_loss)
         self._listeners = Listeners()
-        self._pipeline = Pipeline(self._server, self._listeners)
+        self._pipeline = Pipeline(self._server, Replicas(self._server, self._prefix), self._listeners)
         self._subscriber = Subscriber(self._server, f"{self._prefix}topics", self._sender, self._listeners)
         self._batcher = Batcher(self._pipeline.run, self._pipeline.try_in_place)
         self._cells = Cells(lambda script, *words: self._submit(script, lambda reply: reply, *words))
@@ -91,8 +92,8 @@ class RedisStore:
 
     def _call(self, script: str, read: Callable[[Any], Any], words: Sequence[str]) -> Call:
         now = str(self._clock()) if self._clock else ""
-        command = self._server.pack(("EVALSHA", scripts()[script].sha, "1", self._prefix, now, self._sender(), *words))
-        return Call(command, read)
+        _, sha, writes = scripts()[script]
+        return Call(self._server.pack(("EVALSHA", sha, "1", self._prefix, now, self._sender(), *words)), read, writes)
 
     def _submit(self, script: str, read: Callable[[Any], Result], *words: str) -> Awaitable[Result]:
         return self._batcher.submit(self._call(script, read, words))

@@ -65,6 +65,7 @@ _FUNCTION = re.compile(r"^(local function (\w+)\(.*\n(?:(?: .*)?\n)*end\n)", re.
 class Script(NamedTuple):
     source: str
     sha: str
+    writes: bool
 
 
 def _read_folder(folder: str) -> dict[str, str]:
@@ -108,6 +109,6 @@ def scripts() -> dict[str, Script]:
         for name, body in bodies.items()
     }
     return {
-        name: Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest())
+        name: Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest(), name not in _READS)
         for name, source in sources.items()
     }

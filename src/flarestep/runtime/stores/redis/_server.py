@@ -40,7 +40,7 @@ class Server:
             ) from None
         # redis-py's packer wraps this one, and takes eight times as long over a call that records a step.
         self.pack: Callable[..., bytes] = hiredis.pack_command
-        self._key, self._accepts_data_loss = key, accept_data_loss
+        self._key, self.accepts_data_loss = key, accept_data_loss
         self._errors = redis.exceptions
         self.failures = (redis.RedisError, OSError)
         self.refusal = redis.ResponseError
@@ -49,7 +49,7 @@ class Server:
             self._pool = url_or_client.connection_pool
         elif isinstance(url_or_client, str):
             self._pool = _pool_for(url_or_client, redis.ConnectionPool)
-            self._accepts_data_loss |= _accepts_data_loss(url_or_client)
+            self.accepts_data_loss |= _accepts_data_loss(url_or_client)
         else:
             kind = type(url_or_client)
             raise InvalidInputError(
@@ -84,15 +84,15 @@ class Server:
         try:
             for _ in range(_MOST_REDIRECTS):
                 connection.connect()  # not left to the first command, which would bypass Sentinel
-                info = dict(re.findall(r"(?m)^(\w+):(.*?)\r?$", self._ask(connection, "INFO") or ""))
+                info = dict(re.findall(r"(?m)^(\w+):(.*?)\r?$", self.ask(connection, "INFO") or ""))
                 if info.get("cluster_enabled") == "0" or not (node := self._find_owner(connection)):
                     break
                 connection.disconnect()
                 connection = self.new_connection(**node)
             _discard_unsent_on_close(connection)
-            words = self._ask(connection, "CONFIG", "GET", *SETTINGS) or ()
+            words = self.ask(connection, "CONFIG", "GET", *SETTINGS) or ()
             config = dict(zip(words[::2], words[1::2], strict=True))
-            unseen = inspect(self.address, info, config, accept_data_loss=self._accepts_data_loss)
+            unseen = inspect(self.address, info, config, accept_data_loss=self.accepts_data_loss)
             self.load_scripts(connection)
         except BaseException:
             connection.disconnect()
@@ -106,9 +106,12 @@ class Server:
         self._has_answered = True
         return connection
 
-    def _ask(self, connection: Any, *words: str) -> Any:
+    def ask(self, connection: Any, *words: str) -> Any:
         """None if the server will not say, as a managed one may not."""
         connection.send_command(*words)
+        return self.read_unless_refused(connection)
+
+    def read_unless_refused(self, connection: Any) -> Any:
         with suppress(self.refusal):
             return connection.read_response()
         return None
