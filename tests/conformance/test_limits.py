@@ -80,6 +80,33 @@ async def test_a_cancelled_waiter_holds_up_nobody(backend, key):
     assert await backend.journal(second) == []
 
 
+@either_kind
+async def test_a_waiter_whose_branch_has_lost_its_race_makes_no_call(backend, key, is_effect):
+    first = await holder(backend, key)
+    run = await backend.start("limits/raced", [key, is_effect])
+    await until_at_limit(run)
+    await backend.replay(run)
+    await run.send_event("go")
+    assert await run.result(timeout=PATIENCE) == "give up"
+    await let_through(backend, first)
+    assert await let_through(backend, await holder(backend, key)) == 1
+    assert await backend.journal(run) == []
+
+
+@either_kind
+async def test_a_waiter_that_lost_to_a_failure_makes_its_call_when_the_run_is_retried(backend, key, is_effect):
+    first = await holder(backend, key)
+    run = await backend.start("limits/raced", [key, is_effect])
+    await until_at_limit(run)
+    await run.send_event("go", "fail")
+    await backend.until(run, State.FAILED)
+    await let_through(backend, first)
+    await backend.write(run, "repaired")
+    await run.retry()
+    await run.result(timeout=PATIENCE)
+    assert await backend.journal(run) == ["repaired", "pay"]
+
+
 async def test_a_cancelled_holder_gives_its_permit_back(backend, key):
     await (await holder(backend, key)).cancel()
     assert await let_through(backend, await holder(backend, key)) == 1

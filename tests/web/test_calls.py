@@ -4,10 +4,11 @@ import asyncio
 import re
 from datetime import UTC, datetime, timedelta
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flarestep import NonRetryableError, NotDone, Retry, Runtime, current_step, workflow
+from flarestep import Limit, NonRetryableError, NotDone, Retry, Runtime, current_step, workflow
 from flarestep.client.views._calls import group_calls
 from flarestep.core.model._status import StepInfo
 from flarestep.web.pages._timeline import Timeline
@@ -46,6 +47,22 @@ async def test_children_are_one_row_each_with_their_state_and_a_link(backend, ge
     ]
     assert 'It waits for a child that is blocked: orders/checkout, at step "charge".' in words(page)
     assert '"hello"' in words(await get(link(page, "Open the run")))
+
+
+@pytest.mark.parametrize("is_effect", [False, True])
+async def test_a_step_that_left_a_limits_queue_is_shown_as_a_loser(backend, get, is_effect):
+    daily = Limit("daily", rate="1/day")
+
+    @workflow("late")
+    async def late(ctx):
+        def pay(branch):
+            return branch.step("pay", lambda: 1, limit=daily, side_effect=is_effect)
+
+        await pay(ctx)
+        await ctx.race("first", {"pay": pay, "quick": lambda branch: branch.step("compute", lambda: 1)})
+
+    (loser,) = [row for row in rows(await get(await run_of(backend, late))) if row.startswith("first/pay/")]
+    assert "stopped lost the race" in loser
 
 
 async def test_bookkeeping_is_left_out_and_a_race_has_losers(backend, get):

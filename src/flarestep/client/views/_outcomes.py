@@ -5,13 +5,14 @@ from datetime import datetime
 
 from flarestep.client.views._calls import OPEN_STATES, Call, Part, block_at
 from flarestep.core.model._answers import read_answer
-from flarestep.core.model._failure import Failure
+from flarestep.core.model._failure import WITHDRAWN, Failure
 from flarestep.core.model._keys import Role, StepKey, escape_name
 from flarestep.core.model._status import History, RunStatus, State, StepInfo
 from flarestep.core.values._json import loads
 from flarestep.core.values._sealed import SealedError
 
 _UNDER_WAY = ("running", "waiting")
+_LOST_THE_RACE = "lost the race"
 _STARTS_AGAIN = "starts again with the run"
 # Errors that only say that a step is not due yet.
 _PATIENT = ("AtLimit", "ConditionNeverMet", "Debounced", "RetryAfter")
@@ -41,10 +42,12 @@ def judge_calls(calls: list[Call], history: History, status: RunStatus) -> None:
             call.state, call.output_json, call.error = "unreadable", None, error
             continue
         _JUDGES[call.kind](call, steps, status)
-        if call.kind in ("sleep", "wait") and "/" in call.path:
+        if call.error is not None and call.error.type == WITHDRAWN:
+            call.state, call.remark, call.error = "stopped", _LOST_THE_RACE, None
+        elif call.kind in ("sleep", "wait") and "/" in call.path:
             races = races or _Races(steps)
             if (lost_at := races.lost_at(call.path)) and (call.ended_at is None or call.ended_at > lost_at):
-                call.state, call.remark, call.ended_at, call.output_json = "stopped", "lost the race", lost_at, None
+                call.state, call.remark, call.ended_at, call.output_json = "stopped", _LOST_THE_RACE, lost_at, None
         if call.state in OPEN_STATES and (status.state.finished or (is_over and call.state != "running")):
             call.state = "in-doubt" if _may_have_acted(call) else "stopped"
         elif call.state == "running" and status.state in (State.QUEUED, State.PAUSED):  # its worker has let go

@@ -80,6 +80,8 @@ class Effect:
                 await step.permit.release()
             doubt = Failure(_INTERRUPTED, "The process stopped before the result was stored.", step.name)
             return self._record_doubt(doubt, claim.fingerprint)
+        if step.permit is not None and await step.permit.withdraw_if_lost():
+            return self._put_off(step.withdrawn(), 0)
         try:
             current = step.current(firing - self._postponements)
             return await step.record_value(await step.invoke(self._replay, current, self._spec.body))

@@ -9,6 +9,7 @@ from typing import Any
 from flarestep.core.model._failure import Failure
 from flarestep.core.ports import Postponed
 from flarestep.core.replay._current import CurrentStep
+from flarestep.core.replay._gate import Gate
 from flarestep.core.replay._interceptor import Invocation
 from flarestep.core.replay._invoke import invoke
 from flarestep.core.replay._replay import Replay
@@ -38,8 +39,8 @@ def coordinator_or_wait(replay: Replay, feature: str) -> Coordinator:
 
 
 class Permit:
-    def __init__(self, replay: Replay, limit: Limit, step: str, timeout_millis: int) -> None:
-        self._replay, self._limit, self._step = replay, limit, step and digest(step)
+    def __init__(self, replay: Replay, limit: Limit, step: str, timeout_millis: int, gate: Gate | None = None) -> None:
+        self._replay, self._limit, self._step, self._gate = replay, limit, step and digest(step), gate
         self._hold_millis = 2 * timeout_millis + MINUTE  # a thread that has timed out is waited for
         self._nonce = ""
         self._asked_at: int | None = None
@@ -50,7 +51,17 @@ class Permit:
     async def acquire(self) -> None:
         """Before a claim, where a step cannot fail. It is told of a deadlock when it fires."""
         with suppress(OwnPermitError):
-            await self.take(tries=1)
+            if not await self._is_unwanted():
+                await self.take(tries=1)
+
+    async def _is_unwanted(self) -> bool:
+        return self._asked_at is None and self._gate is not None and await self._gate.has_lost_on_record()
+
+    async def withdraw_if_lost(self) -> bool:
+        """A step that has no permit yet has not begun, and a branch that has lost its race begins no step."""
+        if is_unwanted := await self._is_unwanted():
+            await self.release()
+        return is_unwanted
 
     async def take(self, *, is_undo: bool = False, tries: int = _MOST_TRIES) -> None:
         """Raises `Postponed` if there is no room. A permit that has aged is renewed, or its call could come late."""

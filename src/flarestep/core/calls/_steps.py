@@ -9,9 +9,9 @@ from typing import Any
 from flarestep.core.calls._blobs import NO_BLOB_STORE, get_blob, put_blob
 from flarestep.core.calls._permits import Permit
 from flarestep.core.calls._publishing import publish_from_step
-from flarestep.core.model._failure import Failure
-from flarestep.core.model._keys import StepKey
-from flarestep.core.model._records import Record, has_result, read_record, write_failure, write_record
+from flarestep.core.model._failure import WITHDRAWN, Failure
+from flarestep.core.model._keys import Role, StepKey
+from flarestep.core.model._records import Record, has_result, kind_of, read_record, write_failure, write_record
 from flarestep.core.ports import Postponed, StepCall, TryAgain, UndoCall, UndoFailed
 from flarestep.core.replay._current import CurrentStep, Phase
 from flarestep.core.replay._interceptor import Invocation
@@ -67,7 +67,7 @@ class Step:
         self.permit: Permit | None = None
         self.invoke: Callable[[Replay, CurrentStep, Invocation], Awaitable[Any]] = invoke
         if spec.limit is not None:
-            self.permit = Permit(self.replay, spec.limit, self.name, spec.body.timeout_millis)
+            self.permit = Permit(self.replay, spec.limit, self.name, spec.body.timeout_millis, scope.gate)
             self.invoke = self.permit.invoke
 
     def current(self, attempt: int, phase: Phase = "step") -> CurrentStep:
@@ -82,10 +82,18 @@ class Step:
         if not self.scope.lines.live:
             self.scope.lines.go_live()
 
+    def hand_over(self, key: StepKey) -> Awaitable[str]:
+        spec = self.spec
+        call = StepCall(key.text, self.attempt, spec.retry.attempts, spec.body.timeout_millis, None, self.undo_call())
+        call.may_wait = True
+        return self.scope.gate.step(key, call)
+
     async def attempt(self, number: int) -> str:
         self.begin_attempt()
         if number > self.spec.retry.attempts + CRASH_ALLOWANCE:
             return self.record_failure(self.crashed(number - 1))
+        if self.permit is not None and number == 1 and await self.permit.withdraw_if_lost():
+            return self.record_failure(self.withdrawn())
         try:
             value = await self.invoke(self.replay, self.current(number), self.spec.body)
         except Exception as error:
@@ -115,6 +123,11 @@ class Step:
     def crashed(self, attempts: int) -> Failure:
         message = "The process stopped during this step again and again. Look for a crash, or a memory or CPU limit."
         return Failure("WorkerCrashed", message, self.name, attempts=attempts)
+
+    def withdrawn(self) -> Failure:
+        return Failure(
+            WITHDRAWN, "Its branch lost the race while it waited at its limit, so it was not called.", self.name
+        )
 
     def unfit(self, error: UnfitValueError, number: int) -> Failure:
         return Failure(
@@ -205,9 +218,15 @@ class Step:
 async def run_step(scope: Scope, spec: StepSpec) -> Any:
     while scope.gate.is_open or (given := await scope.gate.admit(spec.call)) is None:
         step, key = Step(scope, spec), spec.call.key
-        handed = StepCall(key.text, step.attempt, spec.retry.attempts, spec.body.timeout_millis, None, step.undo_call())
-        handed.may_wait = True
-        text = await scope.gate.step(key, handed)
+        text = await step.hand_over(key)
         if spec.call.mark is None or await step.stands(text):
-            return await step.deliver(text)
+            tries = 1
+            while scope.gate.contenders and _is_withdrawn(text):  # a retry of the run may have opened the race again
+                await scope.gate.admit_stage(key := spec.call.key.plus(Role.TRY, tries := tries + 1))
+                text = await step.hand_over(key)
+            return await step.deliver(text, key)
     return given.value
+
+
+def _is_withdrawn(text: str) -> bool:
+    return kind_of(text) == "failure" and read_record(text).failure.type == WITHDRAWN

@@ -33,6 +33,9 @@ _BUG_NAMES = frozenset(
 ) | {("flarestep.core._errors", "InvalidInputError")}
 _MOST_CAUSES = 10
 
+WITHDRAWN = "WithdrawnFromLimit"
+"""The type of a failure which only says that a step left a limit's queue, because its branch had lost a race."""
+
 
 @dataclass(frozen=True, slots=True)
 class Failure:

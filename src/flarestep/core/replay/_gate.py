@@ -36,6 +36,12 @@ class Gate:
     def has_lost(self) -> bool:
         return any(contender.lost for contender in self.contenders)
 
+    async def has_lost_on_record(self) -> bool:
+        """`has_lost`, counting a winner that this replay has yet to read."""
+        for contender in self.contenders:
+            await contender.is_decided()
+        return self.has_lost
+
     # Admission. What is admitted must reach the engine before its task next yields.
 
     async def admit(self, call: Call) -> Done[Any] | None:

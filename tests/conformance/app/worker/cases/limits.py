@@ -99,3 +99,24 @@ async def debounced(ctx: Context, job: tuple[str, int]) -> int:
     if job[1] < 0:
         raise NonRetryableError("It is negative.")
     return job[1]
+
+
+@workflow("limits/raced")
+async def raced(ctx: Context, job: tuple[str, bool]) -> str:
+    key, is_effect = job
+
+    async def pay(ctx):
+        await ctx.step("pay", note, "pay", limit=single.per(key), side_effect=is_effect, undo=give_back)
+
+    async def give_up(ctx):
+        if await ctx.wait_for_event("go", timeout="1h") == "fail":
+            await ctx.step("check", fail_until_repaired, retry=ONCE)
+
+    return (await ctx.race("race", {"pay": pay, "give up": give_up}))[0]
+
+
+async def fail_until_repaired() -> None:
+    if not await count("repaired"):
+        raise ConnectionError("It is down.")
+    if not await count("pay"):
+        raise RetryAfter("100ms")
