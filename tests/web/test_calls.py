@@ -61,7 +61,12 @@ async def test_a_step_that_left_a_limits_queue_is_shown_as_a_loser(backend, get,
         await pay(ctx)
         await ctx.race("first", {"pay": pay, "quick": lambda branch: branch.step("compute", lambda: 1)})
 
-    (loser,) = [row for row in rows(await get(await run_of(backend, late))) if row.startswith("first/pay/")]
+    run = await run_of(backend, late)
+    backend.pass_time(11_000)
+    async with backend.deployed(late) as runtime:
+        await runtime.process_ready()
+    assert (await run.status()).state == "complete"
+    (loser,) = [row for row in rows(await get(run)) if row.startswith("first/pay/")]
     assert "stopped lost the race" in loser
 
 

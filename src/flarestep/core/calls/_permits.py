@@ -23,6 +23,7 @@ from flarestep.core.values._names import digest
 from flarestep.core.values._retry_after import RetryAfter
 
 _FRESH_MILLIS = REACH_MILLIS // 2  # the rest is for the call's way to its provider
+_LOOK_AT_RACE_MILLIS = 10_000
 _MOST_TRIES = 2  # a coordinator that is always slow must not stop every call
 
 
@@ -86,8 +87,15 @@ class Permit:
                         "holds one until it ends. They could wait for ever, so give them different limits or keys."
                     )
                 await self._look_above()
-                raise Postponed(pause, Failure("AtLimit", f'It waits at the limit "{limit.name}".'))
+                raise Postponed(self._shortened(pause), Failure("AtLimit", f'It waits at the limit "{limit.name}".'))
             self._asked_at = asked_at
+
+    def _shortened(self, pause_millis: int) -> int:
+        """A run does not end before its steps, so one in a race has to look now and then whether it has lost."""
+        if self._gate is None or not self._gate.contenders:
+            return pause_millis
+        waited = self._replay.now() - self._gate.contenders[0].branch.clock
+        return min(pause_millis, max(_LOOK_AT_RACE_MILLIS, waited // 8))
 
     async def _look_above(self) -> None:
         """An envelope names only the parent. The runs beyond it are looked up once there is a wait to explain."""
