@@ -50,24 +50,31 @@ async def test_children_are_one_row_each_with_their_state_and_a_link(backend, ge
 
 
 @pytest.mark.parametrize("is_effect", [False, True])
-async def test_a_step_that_left_a_limits_queue_is_shown_as_a_loser(backend, get, is_effect):
+@pytest.mark.parametrize("is_replayed", [False, True])
+async def test_a_step_that_left_a_limits_queue_is_shown_as_stopped(backend, get, is_effect, is_replayed):
     daily = Limit("daily", rate="1/day")
 
     @workflow("late")
     async def late(ctx):
         def pay(branch):
-            return branch.step("pay", lambda: 1, limit=daily, side_effect=is_effect)
+            return branch.step("pay", lambda: 1, limit=daily, side_effect=is_effect, returns=int)
+
+        async def move_on():
+            await asyncio.sleep(0.05)
+            backend.pass_time(0 if is_replayed else 11_000)
 
         await pay(ctx)
         await ctx.race("first", {"pay": pay, "quick": lambda branch: branch.step("compute", lambda: 1)})
+        await ctx.step("move on", move_on)
 
-    run = await run_of(backend, late)
-    backend.pass_time(11_000)
     async with backend.deployed(late) as runtime:
+        run = await runtime.client.dispatch(late)
+        await runtime.process_ready()
+        backend.pass_time(11_000)
         await runtime.process_ready()
     assert (await run.status()).state == "complete"
     (loser,) = [row for row in rows(await get(run)) if row.startswith("first/pay/")]
-    assert "stopped lost the race" in loser
+    assert loser == "first/pay/pay stopped" if is_replayed else "stopped lost the race" in loser
 
 
 async def test_bookkeeping_is_left_out_and_a_race_has_losers(backend, get):
