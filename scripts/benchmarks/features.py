@@ -3,12 +3,29 @@
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeAlias
+from inspect import isawaitable
+from typing import Any, TypeAlias
 from uuid import uuid4
 
-from flarestep import Context, NonRetryableError, Ref, Registry, workflow
+from flarestep import (
+    Context,
+    Debounce,
+    Limit,
+    NonRetryableError,
+    Ref,
+    Registry,
+    Retry,
+    RetryAfter,
+    RunStatus,
+    current_step,
+    workflow,
+)
 
 TICK = "tick"
+
+_ROOMY = Limit("roomy", rate="100000/s", concurrency=1000)
+_NARROW = Limit("narrow", concurrency=4)
+_seen: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -49,6 +66,35 @@ async def echo(ctx: Context, value: str) -> str:
 
 async def _same(value: str) -> str:
     return value
+
+
+def _is_first_call() -> bool:
+    """Of this step, in this process."""
+    _seen.symmetric_difference_update([key := current_step().idempotency_key])
+    return key in _seen
+
+
+async def _same_when_asked_again(value: str) -> str:
+    if _is_first_call():
+        raise RetryAfter(0.001)
+    return value
+
+
+async def _same_when_retried(value: str) -> str:
+    if _is_first_call():
+        raise ConnectionError("This step fails on purpose.")
+    return value
+
+
+async def _same_from_the_database(db: Any, value: str) -> str:
+    if isawaitable(cursor := db.execute("SELECT 1")):  # on Postgres
+        await cursor
+    return value
+
+
+async def _publish_often(value: str, times: int) -> None:
+    for _ in range(times):
+        await current_step().publish(value)
 
 
 async def _take_back(result: str, value: str) -> None:
@@ -94,6 +140,23 @@ async def _blob(ctx: Context, value: str) -> int:
     return await ctx.step("load", _length_of, await ctx.step("store", _store, value))
 
 
+async def _limited(limit: Limit, ctx: Context, value: str) -> int:
+    return len(await ctx.step("same", _same, value, limit=limit))
+
+
+async def _retry_after(ctx: Context, value: str) -> int:
+    return len(await ctx.step("same", _same_when_asked_again, value))
+
+
+async def _transaction(ctx: Context, value: str) -> int:
+    return len(await ctx.transaction("same", _same_from_the_database, value))
+
+
+async def _publish(ctx: Context, value: str) -> int:
+    await ctx.publish(value)
+    return len(value)
+
+
 async def _in_turn(use: Use, ctx: Context, job: Job) -> list[int]:
     return [await use(ctx, job.value) for _ in range(job.count)]
 
@@ -118,6 +181,19 @@ async def _undo(ctx: Context, job: Job) -> list[int]:
     raise UndoEverythingError("This run fails on purpose.")
 
 
+async def _queue(ctx: Context, job: Job) -> list[int]:
+    return await ctx.map("map", partial(_limited, _NARROW), [job.value] * job.count, concurrency=job.count)
+
+
+async def _patches(ctx: Context, job: Job) -> list[int]:
+    return [job.size for index in range(job.count) if await ctx.patched(f"patch-{index}")]
+
+
+async def _publish_from_a_step(ctx: Context, job: Job) -> list[int]:
+    await ctx.step("publish", _publish_often, job.value, job.count)
+    return [job.size] * job.count
+
+
 async def _suspend(ctx: Context, job: Job) -> list[int]:
     lengths = await _in_turn(_step, ctx, job)
     await _event(ctx, job.value)
@@ -136,6 +212,13 @@ FEATURES: dict[str, Feature] = {
     "call": partial(_in_turn, _call),
     "undo": _undo,
     "blob": partial(_in_turn, _blob),
+    "patch": _patches,
+    "limit": partial(_in_turn, partial(_limited, _ROOMY)),
+    "limit-queue": _queue,
+    "retry-after": partial(_in_turn, _retry_after),
+    "publish": partial(_in_turn, _publish),
+    "step-publish": _publish_from_a_step,
+    "transaction": partial(_in_turn, _transaction),
 }
 _AT_SCALE: dict[str, Feature] = {
     "map-sleep": partial(_mapped, _sleep),
@@ -155,4 +238,34 @@ async def sleeper(ctx: Context) -> None:
     await ctx.sleep("long", "30 days")
 
 
-registry = Registry([echo, exercise, sleeper])
+@workflow("relay")
+async def relay(ctx: Context, state: tuple[int, str]) -> str:
+    """Hands a value on through so many generations."""
+    left, value = state
+    if left:
+        await ctx.continue_as_new((left - 1, value))
+    return value
+
+
+@workflow("limited", limit=_NARROW)
+async def limited(ctx: Context, value: str) -> str:
+    return value
+
+
+@workflow("debounced", debounce=Debounce("100ms", key=len))
+async def debounced(ctx: Context, value: str) -> str:
+    return value
+
+
+@workflow("flaky", step_retry=Retry(attempts=1))
+async def flaky(ctx: Context, value: str) -> str:
+    """It fails, and completes once it is retried."""
+    return await ctx.step("same", _same_when_retried, value)
+
+
+@workflow("alert")
+async def alert(ctx: Context, status: RunStatus) -> None:
+    pass
+
+
+registry = Registry([echo, exercise, sleeper, relay, limited, debounced, flaky, alert], on_failure=alert)

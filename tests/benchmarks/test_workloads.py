@@ -2,6 +2,7 @@
 
 from scripts.benchmarks import peers, scale, wide, worker
 from scripts.benchmarks.harness._options import Options
+from scripts.benchmarks.wide._cases import CASES
 
 
 def run(suite, folder, *only):
@@ -26,8 +27,8 @@ def test_every_case_at_scale_runs(tmp_path):
 
 def test_every_feature_runs_through_a_client(tmp_path):
     table, _ = run(wide, tmp_path, "async-sqlite")
-    assert len(set(column(table, "Feature"))) == 15
-    assert set(column(table, "Values")) == {"100 B", "500 KB"}
+    assert set(column(table, "Feature")) == set(CASES) - {"replay"}
+    assert set(column(table, "Values")) == {"100 B", "50 KB", "500 KB"}
 
 
 def test_the_other_interfaces_give_a_history(tmp_path):

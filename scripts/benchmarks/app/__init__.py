@@ -9,8 +9,8 @@ from scripts.workerd import LocalWorker
 TOKEN = "a-token-for-benchmarks"
 
 
-def benchmark_worker(secrets: Mapping[str, str] = {}) -> LocalWorker:
-    config = Path(__file__).with_name("wrangler.toml")
+def benchmark_worker(secrets: Mapping[str, str] = {}, *, has_coordinator: bool = False) -> LocalWorker:
+    config = Path(__file__).with_name("coordinated.toml" if has_coordinator else "wrangler.toml")
     return LocalWorker(
         config, variables={"FLARESTEP_TOKEN": TOKEN, **secrets}, sources=[ROOT / "scripts"], shortcuts=False
     )

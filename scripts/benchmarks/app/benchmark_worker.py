@@ -59,13 +59,17 @@ class Bare(workers.WorkflowEntrypoint):  # type: ignore[misc]
 
 class _Routed:
     # "bare" is registered only so that the handler will dispatch it, to the other binding.
-    registry = Registry([*features.registry, timed_steps, workflow("bare")(timed_steps.fn)])
+    registry = Registry([*features.registry, timed_steps, workflow("bare")(timed_steps.fn)], on_failure=features.alert)
 
     def binding_for(self, workflow: str) -> str:
         return "BARE" if workflow == "bare" else "WORKFLOWS"
 
 
 class Workflows(_Routed, cloudflare.WorkflowEntrypoint):
+    pass
+
+
+class Coordinator(cloudflare.Coordinator):
     pass
 
 
