@@ -5,7 +5,9 @@ from contextlib import closing
 import redis
 import redis.asyncio
 
+from flarestep.core.model._envelope import RunAddress
 from flarestep.core.model._status import RunFilter, State
+from flarestep.core.sharing._permits import Acquire
 from scripts.redis_server import RedisServer
 from tests.stores.support import (
     LEASE,
@@ -102,3 +104,19 @@ async def test_redis_does_no_more_work_in_a_crowd(tmp_path):
         # Reading 10,000 entries of an index takes several milliseconds.
         await assert_flat(backend.open(), CROWD // 10, server_microseconds, lambda few: few * 3 + 500)
         await assert_flat_in_groups(backend, server_microseconds, lambda few: few * 3 + 500)
+
+
+async def test_a_burst_of_waiters_at_a_limit_shares_its_reads_on_redis(tmp_path):
+    def acquire(number):
+        return store.ask("limit", Acquire(RunAddress("pay", f"run-{number}"), "charge", "nonce", 0, 0, 4, LEASE))
+
+    with (
+        RedisServer(tmp_path) as server,
+        closing(RedisBackend(server.url)) as backend,
+        redis.Redis.from_url(server.url) as client,
+    ):
+        store = backend.open()
+        for _ in ("their first request", "the next"):
+            client.config_resetstat()
+            assert (await asyncio.gather(*map(acquire, range(500)))).count(0) == 4
+            assert client.info("commandstats")["cmdstat_evalsha"]["calls"] < 60

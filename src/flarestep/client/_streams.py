@@ -107,7 +107,10 @@ async def follow(
                 StreamItem(fields["value"], str(number), fields.get("step"), fields.get("attempt"), number - after - 1)
             )
             after = number
-        wait = _SHORTEST_WAIT_SECONDS if items else min(max(2 * wait, _SHORTEST_WAIT_SECONDS), _LONGEST_WAIT_SECONDS)
+        if items:
+            wait = min(wait, _SHORTEST_WAIT_SECONDS)  # none while it catches up, since the run may be long over
+        else:
+            wait = min(max(2 * wait, _SHORTEST_WAIT_SECONDS), _LONGEST_WAIT_SECONDS)
         yield items
 
 

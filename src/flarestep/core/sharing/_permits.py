@@ -152,16 +152,18 @@ class Acquire(Request[int], kind="limit.acquire"):
             _take_back(cell, self._holder, own)
             if is_renewal := own.nonce == self.nonce:  # it has had its turn, and needs only room
                 _uncount(cell, own.call)
-        rank = cell.get(f"ticket/{self._holder}")
-        rank, waiter = (rank, _Waiter(*loads(cell.get(rank) or ""))) if rank else self._place(cell)
+        ticket = cell.get(f"ticket/{self._holder}")
+        rank, waiter = (ticket, _Waiter(*loads(cell.get(ticket) or ""))) if ticket else self._place(cell)
         ahead, expected, is_near = (0, 0, True) if is_renewal else self._count_ahead(cell, rank)
         place = ahead if is_near else max(ahead, waiter.turn - cell.state.get("turn", 0))
-        if not self._pause(cell, expected):
-            self._grant(cell, rank, waiter)
+        if not self._pause(cell, expected, waiter):
+            if ticket:
+                _leave_queue(cell, rank, waiter)
+            self._grant(cell)
             return 0
         # Far back, its place is known only roughly. Nobody waits for it there, so it can afford to be late.
-        pause = max(self._pause(cell, place), 0 if is_near else min((cell.now - waiter.since) // 8, HOUR))
-        if cell.get(rank) is None:
+        pause = max(self._pause(cell, place, waiter), 0 if is_near else min((cell.now - waiter.since) // 8, HOUR))
+        if not ticket:
             cell.put(f"ticket/{self._holder}", rank)
             cell.put(waiter.lane, str(waiter.turn))
         cell.put(rank, dumps(list(waiter._replace(due=cell.now + pause, is_near=is_near))))
@@ -201,7 +203,7 @@ class Acquire(Request[int], kind="limit.acquire"):
                 expected += other.is_near or other.due <= cell.now + _SOON
         return ahead, expected, len(in_front) < _WINDOW
 
-    def _pause(self, cell: Cell, place: int) -> int:
+    def _pause(self, cell: Cell, place: int, waiter: _Waiter) -> int:
         """How long it should be until there is room for the waiter at this place. 0 if there is room now."""
         state, pauses = cell.state, [cell.state.get("paused", 0) - cell.now, 0]
         if self.calls and (short := place + state.get("calls", 0) - self.calls) >= 0:
@@ -210,13 +212,13 @@ class Acquire(Request[int], kind="limit.acquire"):
             soonest = int(counted[-1].value) + 1 if counted else cell.now
             pauses.append(max(soonest + rounds * self.period - cell.now, _LEAST_PAUSE))
         if self.concurrency and (short := place + state.get("held", 0) - self.concurrency) >= 0:
-            expected = (short + 1) * max(state.get("usual", 0) // 4, _LEAST_PAUSE) // self.concurrency
-            pauses += [min(expected, 30 * SECOND), pause_after(cell.now - state.get("moved", cell.now))]
+            expected = (short + 1) * max(state.get("usual", 0) // 2, _LEAST_PAUSE) // self.concurrency
+            # A burst slows the backend, and so makes the first calls seem long. Trust in the estimate has to be earned.
+            trusted = min(max(2 * (cell.now - waiter.since), SECOND), 30 * SECOND)
+            pauses += [min(expected, trusted), pause_after(cell.now - state.get("moved", cell.now))]
         return int(max(pauses))
 
-    def _grant(self, cell: Cell, rank: str, waiter: _Waiter) -> None:
-        if cell.get(rank) is not None:
-            _leave_queue(cell, rank, waiter)
+    def _grant(self, cell: Cell) -> None:
         free_at = cell.now + self.period
         call = _count(cell, self.nonce, free_at, free_at + REACH_MILLIS) if self.calls else ""
         is_run = self.step == WHOLE_RUN

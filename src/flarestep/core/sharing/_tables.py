@@ -34,7 +34,16 @@ CREATE INDEX flarestep_alarms_by_due ON flarestep_alarms (namespace, due) WHERE 
 CREATE INDEX flarestep_alarms_by_run ON flarestep_alarms (namespace, run_id) WHERE run_id IS NOT NULL;
 """
 _CELL = "namespace = ? AND key = ?"
-_STATE, _LOWEST = "", "\1"
+STATE, _LOWEST = "", "\1"
+SELECT_VALUE = f"SELECT value FROM flarestep_items WHERE {_CELL} AND rank = ?"
+
+
+def select_span(cell: tuple[str, str], low: str, high: str, limit: int, backwards: bool) -> tuple[str, Sequence[Any]]:
+    return (
+        f"SELECT rank, value FROM flarestep_items WHERE {_CELL} AND rank >= ? AND rank < ?"
+        f" ORDER BY rank {'DESC' if backwards else 'ASC'} LIMIT ?",
+        (*cell, low or _LOWEST, high, limit),
+    )
 
 
 class CellRows:
@@ -44,22 +53,17 @@ class CellRows:
         self._query, self._cell, self._fate_of = query, (namespace, key), fate_of
 
     def state(self) -> str | None:
-        return self._value(_STATE)
+        return self._value(STATE)
 
     def get(self, rank: str) -> str | None:
         return self._value(rank) if rank else None
 
     def _value(self, rank: str) -> str | None:
-        rows = self._query(f"SELECT value FROM flarestep_items WHERE {_CELL} AND rank = ?", (*self._cell, rank))
+        rows = self._query(SELECT_VALUE, (*self._cell, rank))
         return rows[0][0] if rows else None
 
     def scan(self, low: str, high: str, limit: int, backwards: bool) -> list[Item]:
-        rows = self._query(
-            f"SELECT rank, value FROM flarestep_items WHERE {_CELL} AND rank >= ? AND rank < ?"
-            f" ORDER BY rank {'DESC' if backwards else 'ASC'} LIMIT ?",
-            (*self._cell, low or _LOWEST, high, limit),
-        )
-        return [Item(*row) for row in rows]
+        return [Item(*row) for row in self._query(*select_span(self._cell, low, high, limit, backwards))]
 
     def fate_of(self, run: RunAddress) -> Fate:
         return self._fate_of(run)
@@ -72,7 +76,7 @@ class CellRows:
         if draft.is_cleared:
             self.clear()
         if draft.has_new_state:
-            self._write(_STATE, draft.state())
+            self._write(STATE, draft.state())
         for low, high in draft.trims:
             span = (*self._cell, low or _LOWEST, high)
             self._query(f"DELETE FROM flarestep_items WHERE {_CELL} AND rank >= ? AND rank < ?", span)

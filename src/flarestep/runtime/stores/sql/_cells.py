@@ -32,16 +32,16 @@ def ask(db: Transaction, key: str, request: Request[Any], lease: Lease | None) -
         run = find(db, lease.id)
         if run is None or run.state != "running" or run.epoch != lease.epoch:
             return LeaseLostError()
-    rows = _rows_of(db, key)
     try:
-        reply, draft = decide(key, request, db.now, rows)
+        reply, draft = decide(key, request, db.now, _rows_of(db, key))
     except WorkflowError as refusal:
         return refusal
-    _apply(db, key, rows, draft)
+    apply(db, key, draft)
     return reply
 
 
-def _apply(db: Transaction, key: str, rows: tables.CellRows, draft: Draft) -> None:
+def apply(db: Transaction, key: str, draft: Draft) -> None:
+    rows = _rows_of(db, key)
     if draft.changes_contents:
         rows.write_contents(draft)
         db.announce(cell_topic(key))
@@ -69,8 +69,7 @@ def ring_alarms(db: Transaction, limit: int) -> int | None:
 
 
 def ring_one(db: Transaction, key: str, name: str, request: str) -> None:
-    rows = _rows_of(db, key)
-    _apply(db, key, rows, ring(key, name, request, db.now, rows))
+    apply(db, key, ring(key, name, request, db.now, _rows_of(db, key)))
 
 
 def clear_cells_of(db: Transaction, run: Run) -> None:

@@ -23,6 +23,7 @@ from flarestep.runtime._rows import (
 )
 from flarestep.runtime._store import check_namespace
 from flarestep.runtime.stores._listeners import Listener
+from flarestep.runtime.stores.cells._batches import Batches
 from flarestep.runtime.stores.sql import _cells as cells
 from flarestep.runtime.stores.sql import _leases as worker
 from flarestep.runtime.stores.sql import _reads as reads
@@ -31,6 +32,7 @@ from flarestep.runtime.stores.sql._store import SQLStore
 from flarestep.runtime.stores.sql.postgres import _batches as batches
 from flarestep.runtime.stores.sql.postgres import _leasing as leasing
 from flarestep.runtime.stores.sql.postgres import _queries as queries
+from flarestep.runtime.stores.sql.postgres._cells import settle
 from flarestep.runtime.stores.sql.postgres._client import Client, Scripted, Subject, Transition
 from flarestep.runtime.stores.sql.postgres._renewing import renew
 from flarestep.runtime.stores.sql.postgres._schema import Migration, migrate
@@ -57,6 +59,7 @@ class PostgresStore(SQLStore):
         self._creations = Scripted(client, batches.create_all, lambda *args: Transition(batches.create, args))
         self._leases = Scripted(client, partial(leasing.lease_all_due, Window()), None)
         self._writes = Scripted(client, batches.write_all, _write_alone)
+        self._cells = Batches(lambda key, batch: self._write(name_of_cell(key), settle, key, batch))
         self._reads = Scripted(client, queries.read_all, lambda *args: Transition(queries.read, args, writes=False))
 
     def __repr__(self) -> str:
@@ -112,7 +115,7 @@ class PostgresStore(SQLStore):
     def ask(self, key: str, request: Request[Any], lease: Lease | None = None) -> Awaitable[Any]:
         if not request.writes:
             return self._read(cells.ask, key, request, lease)
-        return self._write(name_of_cell(key), cells.ask, key, request, lease)
+        return self._cells.ask(key, request, lease)
 
     def ring_alarms(self, limit: int) -> Awaitable[int | None]:
         async def ring() -> int | None:
