@@ -89,10 +89,17 @@ def _take_back(cell: Cell, holder: str, permit: _Permit) -> None:
     cell.state["moved"] = cell.now
 
 
+def _take_back_used(cell: Cell, holder: str, permit: _Permit) -> None:
+    """How long permits are usually held tells the waiters when to ask again."""
+    _take_back(cell, holder, permit)
+    took = max(cell.now - permit.since, 0)
+    cell.state["usual"] = min(took, (3 * cell.state.get("usual", took) + took) // 4)
+
+
 def _take_back_all(cell: Cell, run: RunAddress, but: tuple[str, ...] = ()) -> None:
     for rank, text in cell.first(cell.state.get("held", 0), f"held/{run.instance_id}/"):
         if (holder := rank.removeprefix("held/")) not in but:
-            _take_back(cell, holder, _Permit(*loads(text)))
+            _take_back_used(cell, holder, _Permit(*loads(text)))
 
 
 def _uncount(cell: Cell, call: str) -> bool:
@@ -212,7 +219,8 @@ class Acquire(Request[int], kind="limit.acquire"):
             soonest = int(counted[-1].value) + 1 if counted else cell.now
             pauses.append(max(soonest + rounds * self.period - cell.now, _LEAST_PAUSE))
         if self.concurrency and (short := place + state.get("held", 0) - self.concurrency) >= 0:
-            expected = (short + 1) * max(state.get("usual", 0) // 2, _LEAST_PAUSE) // self.concurrency
+            # It comes back a little before its turn, and looks often only once it is next.
+            expected = (0.25 + 0.8 * short) * max(state.get("usual", 0), _LEAST_PAUSE) / self.concurrency
             # A burst slows the backend, and so makes the first calls seem long. Trust in the estimate has to be earned.
             trusted = min(max(2 * (cell.now - waiter.since), SECOND), 30 * SECOND)
             pauses += [min(expected, trusted), pause_after(cell.now - state.get("moved", cell.now))]
@@ -250,9 +258,7 @@ class Release(Request[None], kind="limit.release"):
         holder = f"{self.run.instance_id}/{self.step}"
         if (permit := _permit_of(cell, holder)) is None or self.nonce not in (None, permit.nonce):
             return
-        _take_back(cell, holder, permit)
-        took = max(cell.now - permit.since, 0)
-        cell.state["usual"] = min(took, (3 * cell.state.get("usual", took) + took) // 4)
+        _take_back_used(cell, holder, permit)
         if _uncount(cell, permit.call):
             free_at = min(cell.now + self.period, _time_in(permit.call))
             _count(cell, permit.nonce, free_at, free_at)

@@ -17,9 +17,9 @@ from flarestep.core._execution import Execution
 from flarestep.core.define._registry import Registry
 from flarestep.core.define._workflow import Workflow
 from flarestep.core.model._envelope import Envelope, RunAddress
-from flarestep.core.model._status import History, RunFilter, RunPage, RunStatus
+from flarestep.core.model._status import History, RunFilter, RunPage, RunStatus, StepWindow
 from flarestep.core.model.finding._overview import Counts, Overview
-from flarestep.core.ports import Action, Adapter, Engine, Event, Finder, Joiner, Starter
+from flarestep.core.ports import Action, Adapter, Engine, Event, Finder, Joiner, Pager, Starter
 from flarestep.core.replay._current import CURRENT
 from flarestep.core.replay._scope import Scope
 from flarestep.core.replay._services import Services
@@ -279,6 +279,10 @@ class SandboxAdapter:
     async def history(self, run: RunAddress) -> History:
         await self._driver.settle()
         return await self._real.history(run)
+
+    async def history_page(self, run: RunAddress, window: StepWindow) -> History:
+        await self._driver.settle()
+        return await cast(Pager, self._real).history_page(run, window)
 
     async def send_event(self, run: RunAddress, event_type: str, event: Event) -> None:
         await self._driver.database.take_in_commits()
