@@ -21,7 +21,7 @@ from flarestep.core.values._names import child_event_type
 from flarestep.runtime import PostgresStore
 from flarestep.runtime._rows import Lease, NewRun, Progress, Signal, StepRow, Verdict
 from flarestep.runtime._store import Store
-from scripts.postgres_server import PostgresServer
+from scripts.servers.postgres import PostgresServer
 
 Call: TypeAlias = Callable[[Store], Awaitable[Any]]
 

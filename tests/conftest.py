@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from scripts.postgres_server import PostgresServer
-from scripts.redis_server import RedisServer
+from scripts.servers.postgres import PostgresServer
+from scripts.servers.redis import RedisServer
 from scripts.workerd import LocalWorker
 
 CONFORMANCE_APP = Path(__file__).parent / "conformance/app/wrangler.toml"

@@ -18,9 +18,9 @@ from flarestep import Client, SendError
 from scripts.bank.app import Transfer, make_transfer
 from scripts.bank.audit import OPENING_BALANCE, find_violations
 from scripts.faults.workers import LEASE_SECONDS, Workers
-from scripts.ports import LOOPBACK
-from scripts.postgres_server import USER, PostgresServer
-from scripts.relay import Relay
+from scripts.servers.ports import LOOPBACK
+from scripts.servers.postgres import USER, PostgresServer
+from scripts.servers.proxy import Proxy
 
 T = TypeVar("T")
 Faults = dict[str, Callable[[random.Random], None]]
@@ -109,14 +109,14 @@ def _plan(count: int, chance: random.Random) -> list[Transfer]:
 
 
 @contextmanager
-def _postgres(*, has_standby: bool) -> Iterator[tuple[str, Faults, list[Relay]]]:
+def _postgres(*, has_standby: bool) -> Iterator[tuple[str, Faults, list[Proxy]]]:
     with ExitStack() as stack:
         settings = {"max_connections": "200"}
         servers = [stack.enter_context(PostgresServer(settings=settings))]
         if has_standby:
             servers.append(stack.enter_context(PostgresServer(settings=settings, standby_of=servers[0])))
-        relays = [stack.enter_context(Relay(server.port)) for server in servers]
-        live = list(zip(servers, relays, strict=True))
+        proxies = [stack.enter_context(Proxy(server.port)) for server in servers]
+        live = list(zip(servers, proxies, strict=True))
 
         def restart(chance: random.Random) -> None:
             (server := chance.choice(live)[0]).kill()
@@ -129,7 +129,7 @@ def _postgres(*, has_standby: bool) -> Iterator[tuple[str, Faults, list[Relay]]]
 
         def fail_over(chance: random.Random) -> None:
             """Without the standby, commits wait. Their connections break, and then the primary is lost with them."""
-            (primary, relay), (standby, _) = live.pop(0), live[0]
+            (primary, proxy), (standby, _) = live.pop(0), live[0]
             standby.kill()
             time.sleep(LEASE_SECONDS / 2)
             waiting = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
@@ -138,11 +138,11 @@ def _postgres(*, has_standby: bool) -> Iterator[tuple[str, Faults, list[Relay]]]
             primary.kill()
             standby.start()
             standby.promote()
-            relay.drop_all()
+            proxy.cut()
 
-        faults: Faults = {"drop": lambda _: live[0][1].drop_all(), "lost commits": lose_commits}
-        hosts = ",".join(f"{LOOPBACK}:{relay.port}" for relay in relays)
-        yield f"postgresql://{USER}@{hosts}/postgres", faults | {"restart": restart, "failover": fail_over}, relays
+        faults: Faults = {"drop": lambda _: live[0][1].cut(), "lost commits": lose_commits}
+        hosts = ",".join(f"{LOOPBACK}:{proxy.port}" for proxy in proxies)
+        yield f"postgresql://{USER}@{hosts}/postgres", faults | {"restart": restart, "failover": fail_over}, proxies
 
 
 def _open_books(teller: _Teller) -> None:
@@ -171,9 +171,9 @@ def run_bank(backend: str, folder: Path, count: int, faults: Mapping[str, int], 
     began, chance = time.monotonic(), random.Random(seed)
     transfers, schedule = _plan(count, chance), _schedule(faults, chance)
     with ExitStack() as stack:
-        url, strike, relays = f"sqlite:///{folder}/bank.db", Faults(), list[Relay]()
+        url, strike, proxies = f"sqlite:///{folder}/bank.db", Faults(), list[Proxy]()
         if backend == "postgres":
-            url, strike, relays = stack.enter_context(_postgres(has_standby="failover" in faults))
+            url, strike, proxies = stack.enter_context(_postgres(has_standby="failover" in faults))
         client = stack.enter_context(Client(url))
         teller, auditor = (stack.enter_context(closing(_Teller(url, client))) for _ in range(2))
         _open_books(auditor)
@@ -201,4 +201,4 @@ def run_bank(backend: str, folder: Path, count: int, faults: Mapping[str, int], 
         runs = auditor.insist(lambda _: [(int(run.tags["transfer"]), run.state.value) for run in client.runs()])
         balances = dict(auditor.sql("SELECT id, balance FROM accounts"))
         violations = list(find_violations(transfers, balances, auditor.sql("SELECT * FROM entries"), runs))
-    return Report(count, Counter(schedule), sum(relay.lost for relay in relays), violations, time.monotonic() - began)
+    return Report(count, Counter(schedule), sum(proxy.lost for proxy in proxies), violations, time.monotonic() - began)

@@ -19,7 +19,7 @@ def main() -> None:
     suites, options = _read_arguments()
     enter_environment()
     from scripts.benchmarks.harness._machine import describe_machine, processor_ticks
-    from scripts.install_redis import ensure_redis_server
+    from scripts.programs.redis import ensure_redis_server
 
     ensure_redis_server()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # The servers stop only if this process unwinds.

@@ -8,7 +8,7 @@ from flarestep.core.model._envelope import RunAddress
 from flarestep.core.sharing._permits import Acquire, Release
 from flarestep.core.sharing._port import coordinator_of
 from scripts.benchmarks.harness._processes import scratch_folder
-from scripts.redis_server import RedisServer
+from scripts.servers.redis import RedisServer
 
 _LIMIT = Limit("accounts", rate="1000/s")
 _RUN = RunAddress("pay", "run")

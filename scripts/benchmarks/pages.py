@@ -32,7 +32,7 @@ from scripts.benchmarks.harness._processes import background, scratch_folder
 from scripts.benchmarks.harness._report import Table, Target, targets_table
 from scripts.benchmarks.harness._stores import fresh_store
 from scripts.environment import ROOT
-from scripts.ports import LOOPBACK, free_port, is_listening
+from scripts.servers.ports import LOOPBACK, free_port, is_listening
 
 _STORES = ("sqlite", "redis", "postgres")
 _SAMPLES = 15

@@ -12,7 +12,7 @@ from scripts.benchmarks.harness._options import Options
 from scripts.benchmarks.harness._processes import figures_from, output_of
 from scripts.benchmarks.harness._report import Cell, Table, Target, ratio, targets_table
 from scripts.benchmarks.harness._stores import fresh_store, slow_disk
-from scripts.install_postgres import postgres_programs
+from scripts.programs.postgres import postgres_programs
 
 Results: TypeAlias = Mapping[str, Figures]
 

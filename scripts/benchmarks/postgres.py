@@ -20,8 +20,8 @@ from scripts.benchmarks.harness._options import Options
 from scripts.benchmarks.harness._processes import figures_from
 from scripts.benchmarks.harness._report import MOST_GROWTH, Cell, Table, Target, targets_table
 from scripts.benchmarks.harness._stores import postgres_server
-from scripts.postgres_server import PgBouncer, PostgresServer
-from scripts.proxy import Proxy
+from scripts.servers.postgres import PgBouncer, PostgresServer
+from scripts.servers.proxy import Proxy
 
 _SYSTEMS = {"flarestep": "flarestep", "dbos": "DBOS", "absurd": "Absurd"}
 _SETTINGS = {"direct": "On loopback", "delayed": "With 1 ms of network delay", "pgbouncer": "Behind PgBouncer"}

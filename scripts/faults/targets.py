@@ -17,8 +17,8 @@ from flarestep import Runtime, SendError
 from scripts.faults.checker import Freeze
 from scripts.faults.witness import Log, serve_log
 from scripts.faults.workers import LEASE_SECONDS, Workers
-from scripts.postgres_server import PostgresServer
-from scripts.redis_server import RedisServer
+from scripts.servers.postgres import PostgresServer
+from scripts.servers.redis import RedisServer
 from scripts.workerd import LocalWorker
 
 _TOKEN = "a-token-for-the-fault-run"

@@ -11,12 +11,12 @@ from pathlib import Path
 import boto3
 from moto.server import ThreadedMotoServer
 
-from scripts.install_redis import ensure_redis_server
 from scripts.installs import uses
 from scripts.installs.fresh import built_wheel, git_url, install
-from scripts.ports import LOOPBACK, free_port
-from scripts.postgres_server import PostgresServer
-from scripts.redis_server import RedisServer
+from scripts.programs.redis import ensure_redis_server
+from scripts.servers.ports import LOOPBACK, free_port
+from scripts.servers.postgres import PostgresServer
+from scripts.servers.redis import RedisServer
 
 _IMPORTED_BY_THE_USER = {"otel"}  # So flarestep has no occasion to ask for it.
 

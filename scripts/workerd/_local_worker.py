@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from scripts.ports import LOOPBACK, free_port, is_listening
+from scripts.servers.ports import LOOPBACK, free_port, is_listening
 from scripts.workerd._layout import lay_out
 from scripts.workerd._wrangler import run_wrangler, wrangler_command, wrangler_environment
 

@@ -1,4 +1,4 @@
-"""Durable workflows for Python, on Cloudflare Workflows, SQLite or Redis."""
+"""Durable workflows for Python, on Cloudflare Workflows, SQLite, Postgres or Redis."""
 
 import sys
 from importlib import import_module

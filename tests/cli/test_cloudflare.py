@@ -8,7 +8,7 @@ import uuid
 import httpx
 import pytest
 
-from scripts.ports import LOOPBACK, free_port, is_listening
+from scripts.servers.ports import LOOPBACK, free_port, is_listening
 from tests.client.loopback import Loopback
 from tests.client.rest_translator import failure, success
 from tests.conformance.backends import TOKEN

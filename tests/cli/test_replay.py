@@ -13,7 +13,7 @@ from flarestep import Client, State, Workflow
 from flarestep.cli._backend import Backend
 from flarestep.cli.commands import _checking
 from flarestep.testing import SandboxError
-from scripts.ports import free_port, is_listening
+from scripts.servers.ports import free_port, is_listening
 from tests.client import loopback
 from tests.client.loopback import Loopback
 from tests.client.rest_translator import ACCOUNT, RestTranslator

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from scripts.ports import LOOPBACK, free_port, is_listening
+from scripts.servers.ports import LOOPBACK, free_port, is_listening
 from tests.support import wait_for
 
 ORDER = '{"number": 7}'

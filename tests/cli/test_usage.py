@@ -8,7 +8,7 @@ import pytest
 from flarestep.cli._exits import ExitCode
 from flarestep.cli._main import _COMMANDS
 from scripts.environment import ROOT
-from scripts.ports import free_port
+from scripts.servers.ports import free_port
 
 PAGE = (ROOT / "docs/command.md").read_text()
 

@@ -13,8 +13,8 @@ from flarestep import Done, State
 from flarestep.core.values._fingerprint import digest_arguments
 from flarestep.core.values._json import dumps
 from flarestep.core.values._names import digest
-from scripts.install_postgres import postgres_programs
-from scripts.redis_server import RedisServer
+from scripts.programs.postgres import postgres_programs
+from scripts.servers.redis import RedisServer
 from tests.conformance.backends import PATIENCE
 from tests.encryption.app.worker import cards
 from tests.encryption.deployments import OLD, SelfHosted

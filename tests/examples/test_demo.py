@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 from scripts.environment import ROOT
-from scripts.ports import is_listening
+from scripts.servers.ports import is_listening
 
 
 def test_the_demo_takes_a_checkout_through_workerd_and_leaves_nothing_running(tmp_path):

@@ -20,9 +20,9 @@ from flarestep.runtime.stores.sql.sqlite._schema import SQLITE_FORMAT
 from flarestep.testing import FakeR2Bucket, FakeWorkflowBinding
 from flarestep.testing.fake._instance import FakeInstance
 from flarestep.testing.fake._step import Slot
-from scripts.install_postgres import postgres_programs
-from scripts.postgres_server import PostgresServer
-from scripts.redis_server import RedisServer
+from scripts.programs.postgres import postgres_programs
+from scripts.servers.postgres import PostgresServer
+from scripts.servers.redis import RedisServer
 from tests.formats.workflows import registry
 
 

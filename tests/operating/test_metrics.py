@@ -22,7 +22,7 @@ from flarestep import (
 from flarestep.runtime._store import StoreUnavailableError
 from flarestep.runtime.metrics import _standing
 from flarestep.runtime.metrics._endpoint import read_address
-from scripts.ports import LOOPBACK, free_port, is_listening
+from scripts.servers.ports import LOOPBACK, free_port, is_listening
 from tests.conformance.backends import eventually
 from tests.support import wait_for
 

@@ -5,7 +5,7 @@ from functools import partial
 import uvicorn
 
 from flarestep.web import _headers
-from scripts.ports import LOOPBACK
+from scripts.servers.ports import LOOPBACK
 
 
 async def test_a_connection_that_stalls_or_dawdles_in_its_headers_is_closed_and_a_slow_answer_is_not(monkeypatch):

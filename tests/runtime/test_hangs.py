@@ -13,7 +13,7 @@ import pytest
 from flarestep import Client, Context, Done, NotDone, Retry, RunFailedError, Runtime, State, StepBlockedError, workflow
 from flarestep.core.replay.tasks import _deadlines
 from flarestep.runtime.process import _threads
-from scripts.ports import free_port
+from scripts.servers.ports import free_port
 from tests.runtime.test_runtime import serving
 from tests.support import PATIENCE, wait_for
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from flarestep import AlreadyClaimedError, Client, RunFailedError, SendError, State
-from scripts.redis_server import RedisServer
+from scripts.servers.redis import RedisServer
 from tests.runtime import app
 from tests.support import wait_for
 

@@ -13,7 +13,7 @@ from flarestep.core.values._errors import InvalidInputError
 from flarestep.runtime._rows import Signal
 from flarestep.runtime._store import EVERYTHING, WORK, StoreUnavailableError
 from flarestep.runtime.stores.redis._redis import RedisStore
-from scripts.redis_server import RedisServer
+from scripts.servers.redis import RedisServer
 from tests.stores.support import (
     LEASE,
     Ear,

@@ -10,8 +10,8 @@ import redis
 from flarestep import AsyncClient, Context, Runtime, SendError, State, workflow
 from flarestep.runtime import RedisStore
 from flarestep.runtime.stores.redis import _replicas
-from scripts.ports import LOOPBACK, free_port, is_listening
-from scripts.redis_server import RedisServer
+from scripts.servers.ports import LOOPBACK, free_port, is_listening
+from scripts.servers.redis import RedisServer
 from tests.support import wait_for
 
 

@@ -13,8 +13,8 @@ from flarestep.core.values._errors import InvalidInputError
 from flarestep.runtime._store import EVERYTHING, StoreUnavailableError
 from flarestep.runtime.stores.redis._fitness import inspect
 from flarestep.runtime.stores.redis._redis import RedisStore
-from scripts.ports import free_port
-from scripts.redis_server import RedisServer
+from scripts.servers.ports import free_port
+from scripts.servers.redis import RedisServer
 from tests.stores.support import (
     Ear,
     RedisBackend,

@@ -8,7 +8,7 @@ import redis.asyncio
 from flarestep.core.model._envelope import RunAddress
 from flarestep.core.model._status import RunFilter, State
 from flarestep.core.sharing._permits import Acquire
-from scripts.redis_server import RedisServer
+from scripts.servers.redis import RedisServer
 from tests.stores.support import (
     LEASE,
     START,

@@ -24,9 +24,9 @@ from flarestep.runtime import PostgresStore
 from flarestep.runtime._rows import NewRun, Progress, Signal, StepRow
 from flarestep.runtime.execution import _transacting
 from flarestep.runtime.transactions._database import ConflictError, Terms
-from scripts.ports import LOOPBACK
-from scripts.postgres_server import PgBouncer, PostgresServer
-from scripts.relay import Relay
+from scripts.servers.ports import LOOPBACK
+from scripts.servers.postgres import PgBouncer, PostgresServer
+from scripts.servers.proxy import Proxy
 from tests.support import PATIENCE
 from tests.transactions.libraries import sqlalchemy_async_session
 from tests.transactions.support import Database, enter, enter_async, serving, until
@@ -49,24 +49,24 @@ async def echo(ctx, name: str) -> str:
 
 
 @pytest.fixture
-def relayed(postgres):
+def proxied(postgres):
     port = urlsplit(postgres.url).port
-    with Relay(port) as relay:
-        yield relay, postgres.store.replace(str(port), str(relay.port), 1)
+    with Proxy(port) as proxy:
+        yield proxy, postgres.store.replace(str(port), str(proxy.port), 1)
 
 
 @pytest.mark.parametrize(("loss", "tries"), [("request", 2), ("reply", 1)])
 @pytest.mark.parametrize("body", [enter, enter_async])
-async def test_a_commit_that_is_cut_off_is_made_once(postgres, relayed, body, loss, tries, caplog):
-    (relay, url), flow = relayed, once(body, 5)
-    relay.lose(COMMIT, loss)
+async def test_a_commit_that_is_cut_off_is_made_once(postgres, proxied, body, loss, tries, caplog):
+    (proxy, url), flow = proxied, once(body, 5)
+    proxy.lose(COMMIT, loss)
     assert await flow.run(store=url) == 5
-    assert (relay.lost, postgres.entries()) == (1, [5])
+    assert (proxy.lost, postgres.entries()) == (1, [5])
     assert caplog.text.count("was rolled back") == tries - 1
 
 
-async def test_a_commit_that_is_still_on_its_way_is_waited_for(postgres, relayed):
-    (relay, url), calls = relayed, []
+async def test_a_commit_that_is_still_on_its_way_is_waited_for(postgres, proxied):
+    (proxy, url), calls = proxied, []
 
     def only_once(connection) -> str:
         calls.append(enter(connection, 5))
@@ -74,10 +74,10 @@ async def test_a_commit_that_is_still_on_its_way_is_waited_for(postgres, relayed
             raise NonRetryableError("It was called again, and its failure would hide that it had committed.")
         return "the first"
 
-    relay.lose(COMMIT, "delay")
+    proxy.lose(COMMIT, "delay")
     result = asyncio.create_task(once(only_once).run(store=url, lease="1m"))
     await until(lambda: postgres.sql("SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted"))
-    relay.release()
+    proxy.release()
     assert (await result, postgres.entries()) == ("the first", [5])
 
 

@@ -11,7 +11,7 @@ from flarestep import Runtime
 from flarestep.core.values._durations import to_epoch_millis, to_millis, wall_clock
 from flarestep.runtime import SQLiteStore
 from flarestep.web import create_app
-from scripts.ports import LOOPBACK
+from scripts.servers.ports import LOOPBACK
 from tests.web import shop
 
 TOKEN = "correct-horse-battery"

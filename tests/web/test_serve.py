@@ -8,7 +8,7 @@ import pytest
 
 from flarestep import Client, InvalidInputError, Registry
 from flarestep.web import serve
-from scripts.ports import LOOPBACK, free_port, is_listening
+from scripts.servers.ports import LOOPBACK, free_port, is_listening
 from tests.support import wait_for
 from tests.web import shop
 from tests.web.support import TOKEN

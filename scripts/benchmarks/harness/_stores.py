@@ -11,10 +11,10 @@ from unittest.mock import patch
 from scripts.benchmarks.harness._install import restate_server
 from scripts.benchmarks.harness._measure import check
 from scripts.benchmarks.harness._processes import background, output_of, scratch_folder
-from scripts.install_postgres import postgres_programs
-from scripts.ports import LOOPBACK, free_port
-from scripts.postgres_server import PostgresServer
-from scripts.redis_server import RedisServer
+from scripts.programs.postgres import postgres_programs
+from scripts.servers.ports import LOOPBACK, free_port
+from scripts.servers.postgres import PostgresServer
+from scripts.servers.redis import RedisServer
 
 _TIME_A_COMMIT = """
 import os, time

@@ -17,7 +17,7 @@ import restate
 from scripts.benchmarks.systems import Producer, in_threads
 from scripts.benchmarks.systems import _order as shop
 from scripts.benchmarks.systems._order import Order, Stage, awaiting
-from scripts.ports import LOOPBACK, free_port, is_listening
+from scripts.servers.ports import LOOPBACK, free_port, is_listening
 
 
 async def _echo(number: int) -> int:

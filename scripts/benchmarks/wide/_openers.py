@@ -18,7 +18,7 @@ from scripts.benchmarks.harness._stores import fresh_store
 from scripts.benchmarks.wide._interfaces import PATIENCE, Command, Interface
 from scripts.benchmarks.wide._rest_mock import rest_mock
 from scripts.environment import ROOT
-from scripts.ports import LOOPBACK, free_port, is_listening
+from scripts.servers.ports import LOOPBACK, free_port, is_listening
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from flarestep.core.model._params import read_params
 from flarestep.core.model._records import write_record
 from flarestep.core.values._json import unwrap_exact
 from scripts.benchmarks.features import Job
-from scripts.ports import LOOPBACK
+from scripts.servers.ports import LOOPBACK
 
 
 class _Api:

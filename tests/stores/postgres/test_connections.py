@@ -17,8 +17,8 @@ from flarestep.runtime.stores.sql.postgres.link import _flights, _wire
 from flarestep.runtime.stores.sql.postgres.link._herald import Herald
 from flarestep.runtime.stores.sql.postgres.link._wire import Wire
 from scripts.benchmarks.harness._serving import serving
-from scripts.postgres_server import PgBouncer, PostgresServer
-from scripts.proxy import Proxy
+from scripts.servers.postgres import PgBouncer, PostgresServer
+from scripts.servers.proxy import Proxy
 from tests.stores.postgres.test_setup import WITNESS
 from tests.stores.support import LEASE, Ear, new, start, state_of, step, steps_of
 

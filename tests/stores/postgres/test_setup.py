@@ -15,7 +15,7 @@ from flarestep.core.model._status import RunFilter, State
 from flarestep.runtime import PostgresStore
 from flarestep.runtime._rows import Signal
 from flarestep.runtime.stores.sql.postgres.link._dialect import escape, unescape
-from scripts.ports import LOOPBACK, free_port
+from scripts.servers.ports import LOOPBACK, free_port
 from tests.stores.support import LEASE, labels, lease_one, new, prune, snapshot, start, step, steps_of
 
 PASSWORD = "s3cret-0123"

@@ -3,7 +3,7 @@
 import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
-from scripts.install_chromium import find_chromium
+from scripts.programs.chromium import find_chromium
 
 expect.set_options(timeout=60_000)
 

@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from scripts.ports import LOOPBACK
+from scripts.servers.ports import LOOPBACK
 from tests.web.support import TOKEN, listening
 
 

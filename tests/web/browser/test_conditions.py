@@ -13,7 +13,7 @@ from starlette.routing import Route
 
 from flarestep import AsyncClient
 from flarestep.web import _inspector, create_app
-from scripts.redis_server import RedisServer
+from scripts.servers.redis import RedisServer
 from tests.web import shop
 from tests.web.browser.support import address_of, follow, mounted, open_run, press, sign_in, signed_in, tls_proxy
 from tests.web.support import TOKEN, Backend, listening, state_of

@@ -4,14 +4,14 @@ import re
 from typing import Any, Literal, TypeAlias
 
 from flarestep.core.model._holds import block_key
-from flarestep.core.model._keys import StepKey
+from flarestep.core.model._keys import Role, StepKey
 from flarestep.core.values._durations import MINUTE
 from flarestep.core.values._json import wrap_exact
 from flarestep.core.values._names import digest
 
 Origin: TypeAlias = Literal["plain", "undoable", "version 1", "unknown"]
 
-CLAIM_MARK = "@claim"
+CLAIM_MARK = f"@{Role.CLAIM}"
 ALL_UNDONE = "AllUndone"
 """The error by which a rollback handler that has run every remaining undo tells the engine to stop."""
 LONGEST_ATTEMPT = 30 * MINUTE

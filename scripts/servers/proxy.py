@@ -1,26 +1,32 @@
-"""A TCP proxy from one loopback port to another, which stands in for a network: slow, silent or cut."""
+"""A TCP proxy from one loopback port to another, which stands in for a network: slow, silent, lossy or cut."""
 
 import asyncio
 import selectors
 import threading
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Self
+from functools import partial
+from typing import Literal, Self, TypeAlias
 
-from scripts.ports import LOOPBACK, free_port
+from scripts.servers.ports import LOOPBACK, free_port
 
-__all__ = ["Proxy"]
+__all__ = ["Loss", "Proxy"]
+
+Loss: TypeAlias = Literal["request", "reply", "delay"]
+"""The client's connection breaks, and the message never arrives; arrives; or arrives only after `release`."""
 
 
 class _Side(asyncio.Protocol):
     def __init__(self, proxy: "Proxy", other: "_Side | None" = None) -> None:
-        self._proxy, self._other = proxy, other
+        self._proxy, self._other, self._is_client = proxy, other, other is None
         self.transport: asyncio.Transport
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         assert isinstance(transport, asyncio.Transport)
         self.transport = transport
         self._proxy.open.add(transport)
-        if self._other is None:
+        if self._is_client:
             transport.pause_reading()
             self._connecting = asyncio.ensure_future(self._connect())
 
@@ -36,8 +42,25 @@ class _Side(asyncio.Protocol):
         return self.transport.resume_reading()
 
     def data_received(self, data: bytes) -> None:
-        if self._other is not None and not self._proxy.is_silent:
-            self._proxy.loop.call_later(self._proxy.delay, self._other.transport.write, data)
+        if self._other is None or self._proxy.is_silent:
+            return
+        if self._is_client and (loss := self._proxy.loss_for(data)):
+            server, self._other = self._other, None
+            self.transport.abort()
+            finish = partial(server.hear_last, b"" if loss == "request" else data)
+            self._proxy.delayed.append(finish) if loss == "delay" else finish()
+        else:
+            self._proxy.loop.call_later(self._proxy.delay, self._other.pass_on, data)
+
+    def pass_on(self, data: bytes) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(data)
+
+    def hear_last(self, data: bytes) -> None:
+        """It is only half closed, since a reset could keep the server from acting on the message."""
+        self.pass_on(data)
+        with suppress(OSError):
+            self.transport.write_eof()
 
     def connection_lost(self, error: Exception | None) -> None:
         self._proxy.open.discard(self.transport)
@@ -52,6 +75,9 @@ class Proxy:
         self.port, self.target, self.delay = free_port(), target, round_trip / 2
         self.is_silent = False
         """While this is set, whatever is sent either way is lost."""
+        self.lost = 0
+        self._losses: deque[tuple[bytes, Loss]] = deque()
+        self.delayed: list[Callable[[], None]] = []
         self.open: set[asyncio.Transport] = set()
         self.loop = asyncio.SelectorEventLoop(selectors.SelectSelector())  # epoll rounds a wait up to a millisecond
         self._thread = threading.Thread(target=self.loop.run_forever, daemon=True)
@@ -71,6 +97,20 @@ class Proxy:
 
     def url_for(self, url: str) -> str:
         return url.replace(f"{LOOPBACK}:{self.target}", f"{LOOPBACK}:{self.port}")
+
+    def lose(self, marker: bytes, how: Loss) -> None:
+        """Strike the next message to the server that contains `marker`."""
+        self._losses.append((marker, how))
+
+    def loss_for(self, message: bytes) -> Loss | None:
+        if not self._losses or self._losses[0][0] not in message:
+            return None
+        self.lost += 1
+        return self._losses.popleft()[1]
+
+    def release(self) -> None:
+        while self.delayed:
+            self.loop.call_soon_threadsafe(self.delayed.pop(0))
 
     def cut(self) -> None:
         """Drop every connection."""

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from scripts.environment import ROOT
-from scripts.install_debian import can_use_apt, install_from_debian
+from scripts.programs.debian import can_use_apt, install_from_debian
 
 __all__ = ["ensure_redis_server"]
 

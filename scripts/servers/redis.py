@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
-from scripts.ports import LOOPBACK, free_port
+from scripts.servers.ports import LOOPBACK, free_port
 
 __all__ = ["RedisServer"]
 

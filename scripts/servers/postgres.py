@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from scripts.install_postgres import pgbouncer_program, postgres_programs
-from scripts.ports import LOOPBACK, free_port, is_listening
+from scripts.programs.postgres import pgbouncer_program, postgres_programs
+from scripts.servers.ports import LOOPBACK, free_port, is_listening
 
 __all__ = ["PgBouncer", "PostgresServer"]
 

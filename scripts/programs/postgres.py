@@ -5,7 +5,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from scripts.install_debian import can_use_apt, install_from_debian
+from scripts.programs.debian import can_use_apt, install_from_debian
 
 __all__ = ["pgbouncer_program", "postgres_programs"]
 

@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 
-from scripts.install_debian import can_use_apt, install_from_debian
+from scripts.programs.debian import can_use_apt, install_from_debian
 
 __all__ = ["ensure_chromium", "find_chromium"]
 

@@ -1,0 +1,1 @@
+"""Finds the programs that the tests need, and installs those that are missing."""

@@ -1,0 +1,1 @@
+"""Servers on loopback that a test, a benchmark or a fault run starts for itself."""
