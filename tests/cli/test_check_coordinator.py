@@ -75,6 +75,13 @@ def test_a_worker_that_shares_nothing_needs_none(cli):
     assert findings(cli, code=0) == []
 
 
+def test_a_transaction_is_pointed_out_unless_it_is_another_librarys(cli):
+    source = "from flarestep import Context\nasync def f(c: Context, db):\n  db.transaction()\n  c.transaction()"
+    Path("src/more.py").write_text(source)
+    (finding,) = findings(cli, code=0)
+    assert finding["message"].startswith("ctx.transaction (src/more.py, line 4) needs Postgres or SQLite")
+
+
 def test_what_it_prints_mends_jsonc(cli):
     edit((CONFIG, BINDING, ""), (CONFIG, MIGRATION, ""))
     opening = json.dumps(tomllib.loads(Path(CONFIG).read_text()))[:-1]

@@ -5,6 +5,9 @@ import re
 import uuid
 from datetime import UTC, datetime, timedelta
 
+from flarestep.core.model._records import write_record
+from flarestep.core.model._status import History, StepInfo
+from flarestep.core.model._wire import read_history, write_history
 from flarestep.core.values._json import MAX_DEPTH
 from tests.conformance.backends import TOKEN, eventually
 from tests.protocol.envelopes import envelope, nested
@@ -255,3 +258,10 @@ async def test_an_event_and_the_controls_by_hand(http):
     await http.post(f"/resume/{run}")
     await http.post(f"/events/{run}&type=go", content=b' {"big": 9007199254740993, "whole": 2.0}\n')
     assert repr((await until(http, event, "complete"))["output"]) == "{'big': 9007199254740993, 'whole': 2.0}"
+
+
+def test_a_history_carries_each_result_once_and_gives_its_record_back():
+    record = write_record("value", output := '{"note":"a long result}"}', 5, "1=abc")
+    text = write_history(History([StepInfo("pay", "step", "complete", output_json=output, record=record)]))
+    (step,) = read_history(json.loads(text)).steps
+    assert (text.count("a long result"), step.output_json, step.record) == (1, output, record)

@@ -129,9 +129,8 @@ class Transport:
             async for chunk in response.aiter_bytes():
                 content += chunk
                 if len(content) > _MAX_REPLY_BYTES:
-                    raise SendError(
-                        f"{self._base} sent over {_MAX_REPLY_BYTES:,} bytes. Check the URL.", retryable=False
-                    )
+                    remedy = "Check the URL, or give history() a limit to read it in pages."
+                    raise SendError(f"{self._base} sent over {_MAX_REPLY_BYTES:,} bytes. {remedy}", retryable=False)
             retry_after = _read_retry_after(response.headers.get("retry-after"))
             return Reply(response.status_code, bytes(content), retry_after, response.headers.get("location", ""))
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any
 
-from flarestep.cli.project._features import first_shared_feature
+from flarestep.cli.project._features import SHARED_FEATURES, first_use
 from flarestep.cli.project._finding import Finding, is_subclass
 from flarestep.cli.project._wrangler import Config, Settings
 from flarestep.cloudflare import Coordinator
@@ -32,7 +32,7 @@ def check_coordinator(config: Config, members: Mapping[str, Any], entrypoints: S
             fix = config.write({"durable_objects": {"bindings": [{"name": name, "class_name": class_name}]}})
         if classes:
             yield Finding("error", f"The class {class_name} is not bound as {name}, so no run can use it. Add:", fix)
-        elif feature := first_shared_feature((config.path.parent / config.settings.main).parent):
+        elif feature := first_use((config.path.parent / config.settings.main).parent, SHARED_FEATURES):
             yield Finding("error", f"{feature} needs a coordinator. Add to the main module:", _source(class_name))
             yield Finding("error", "The coordinator needs a binding. Add:", fix)
         else:

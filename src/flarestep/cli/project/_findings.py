@@ -10,6 +10,7 @@ from typing import Any
 
 from flarestep.cli.project._coordinator import check_coordinator
 from flarestep.cli.project._encryption import check_keys
+from flarestep.cli.project._features import first_use
 from flarestep.cli.project._finding import Finding, is_subclass
 from flarestep.cli.project._wrangler import COMPATIBILITY_DATE, FILE_NAMES, Config, WorkflowEntry
 from flarestep.cloudflare import DispatchEntrypoint, WorkflowEntrypoint
@@ -60,9 +61,14 @@ class Worker:
         for entrypoint in self._entrypoints:
             yield from self._check_routes(entrypoint)
         yield from check_coordinator(self._config, vars(self._module), self._entrypoints)
+        yield from self._check_transactions()
         yield from self._check_token()
         yield from check_keys(self._config)
         yield from self._check_schedules()
+
+    def _check_transactions(self) -> Iterator[Finding]:
+        if use := first_use((self._config.path.parent / self._settings.main).parent, ["transaction"]):
+            yield Finding("warning", f"ctx.{use} needs Postgres or SQLite. In a Worker, use a side effect.")
 
     def _check_files(self) -> Iterator[Finding]:
         path = self._config.path

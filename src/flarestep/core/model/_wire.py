@@ -77,11 +77,7 @@ def read_error(error: Any) -> Failure | None:
 
 
 def write_history(history: History) -> str:
-    steps = [
-        {name: value for name in _STEP_FIELDS if (value := getattr(step, name)) not in (None, ())}
-        | ({"error": step.error.to_dict()} if step.error else {})
-        for step in history.steps
-    ]
+    steps = list(map(_write_step, history.steps))
     envelope, salt = (loads(history.envelope.to_json()), history.envelope.salt) if history.envelope else (None, "")
     page = {} if history.total is None else {"cursor": history.cursor, "total": history.total}
     present = {name: value for name in ("pending", "buffered") if (value := getattr(history, name))}
@@ -89,22 +85,31 @@ def write_history(history: History) -> str:
 
 
 def read_history(data: dict[str, Any]) -> History:
-    steps = [
-        _build(
-            StepInfo,
-            step
-            | {key: read_time(step.get(key)) for key in ("started_at", "ended_at", "wake_at", "sent_at")}
-            | {"error": step.get("error") and Failure.from_dict(step["error"])}
-            | {"earlier_errors": tuple(map(_read_earlier_error, step.get("earlier_errors", ())))},
-        )
-        for step in data["steps"]
-    ]
+    steps = list(map(_read_step, data["steps"]))
     if envelope := data.get("envelope"):
         envelope = Envelope.from_wire(envelope, now=wall_clock(), instance_id=envelope["id"])
         envelope.salt = data.get("salt", "")
     buffered = tuple(_build(UnreadEvent, event) for event in data.get("buffered", ()))
     page = data.get("cursor"), data.get("total")
     return History(steps, envelope, data["complete"], *page, pending=data.get("pending"), buffered=buffered)
+
+
+def _write_step(step: StepInfo) -> dict[str, Any]:
+    data = {name: value for name in _STEP_FIELDS if (value := getattr(step, name)) not in (None, ())}
+    if step.error:
+        data["error"] = step.error.to_dict()
+    if step.record and step.output_json and step.record.endswith(tail := step.output_json + "}"):
+        data["record_head"] = data.pop("record").removesuffix(tail)  # or each result would be sent twice
+    return data
+
+
+def _read_step(data: dict[str, Any]) -> Any:
+    fields = data | {key: read_time(data.get(key)) for key in ("started_at", "ended_at", "wake_at", "sent_at")}
+    fields["error"] = data.get("error") and Failure.from_dict(data["error"])
+    fields["earlier_errors"] = tuple(map(_read_earlier_error, data.get("earlier_errors", ())))
+    if "record_head" in data:
+        fields["record"] = data["record_head"] + data["output_json"] + "}"
+    return _build(StepInfo, fields)
 
 
 def _read_earlier_error(data: dict[str, Any]) -> Any:
