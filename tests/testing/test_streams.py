@@ -15,7 +15,7 @@ from flarestep import (
     current_step,
     workflow,
 )
-from flarestep.cli.project._features import first_shared_feature
+from flarestep.cli.project._features import SHARED_FEATURES, first_use
 from flarestep.cloudflare._asking import DurableCoordinator
 from flarestep.core.model._envelope import RunAddress
 from flarestep.core.sharing._stream import Read
@@ -229,4 +229,4 @@ async def test_a_reader_goes_on_after_an_outage(monkeypatch):
 )
 def test_check_finds_publishing_without_annotations(tmp_path, source):
     (tmp_path / "app.py").write_text(f"from flarestep import current_step, workflow\n{source}")
-    assert first_shared_feature(tmp_path).startswith("publish")
+    assert first_use(tmp_path, SHARED_FEATURES).startswith("publish")
