@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 import pytest
 import redis
 
-from flarestep import AsyncClient, Context, Runtime, SendError, State, workflow
+from flarestep import AsyncClient, Context, InvalidInputError, Runtime, SendError, State, workflow
 from flarestep.runtime import RedisStore
 from flarestep.runtime.stores.redis import _replicas
 from scripts.servers.ports import LOOPBACK, free_port, is_listening
@@ -67,10 +67,30 @@ def pair(tmp_path):
     with (
         RedisServer(tmp_path / "primary", settings={"repl-diskless-sync-delay": "0"}) as primary,
         RedisServer(tmp_path / "replica", settings={"replicaof": f"{LOOPBACK} {primary.port}"}) as replica,
-        redis.Redis.from_url(primary.url) as to_primary,
     ):
-        wait_for(lambda: to_primary.set("probe", "") and to_primary.wait(1, 100), "the replica")
+        wait_for_replica(primary)
+        need_replicas(primary, 1)
         yield primary, replica
+
+
+def wait_for_replica(primary):
+    with redis.Redis.from_url(primary.url) as connection:
+        # A message goes to the replicas too, and is not refused for the lack of them as a write would be.
+        wait_for(lambda: connection.publish("probe", "") == 0 and connection.wait(1, 100), "the replica")
+
+
+def need_replicas(server, count):
+    with redis.Redis.from_url(server.url) as connection:
+        connection.config_set("min-replicas-to-write", count)
+
+
+async def test_a_primary_that_would_go_on_without_its_replicas_is_refused_unless_that_is_accepted(pair):
+    primary, _ = pair
+    need_replicas(primary, 0)
+    async with AsyncClient(primary.url) as careful, AsyncClient(f"{primary.url}?accept_data_loss=true") as careless:
+        with pytest.raises(InvalidInputError, match=r"has replicas .* Set min-replicas-to-write 1"):
+            await careful.dispatch(approval, "text", id="once")
+        assert (await careless.dispatch(approval, "text", id="once")).created
 
 
 async def test_nothing_is_acknowledged_or_fired_that_a_failover_could_lose(pair, monkeypatch):
@@ -88,6 +108,11 @@ async def test_nothing_is_acknowledged_or_fired_that_a_failover_could_lose(pair,
                 run = await careless.dispatch(approval, "text", id="once")
                 assert (run.created, charges) == (False, [])
             replica.kill()
+        with pytest.raises(SendError, match=r"Bring back a replica|0 of its 1 replicas") as refusal:
+            await worker.client.dispatch(approval, "text", id="once")
+        assert (refusal.value.retryable, charges) == (True, [])
+        await asyncio.to_thread(replica.start)
+        await asyncio.to_thread(wait_for_replica, primary)
         run = await worker.client.dispatch(approval, "text", id="once")
         await run.send_event("go")
         assert await run.result() == "TEXT"

@@ -11,7 +11,7 @@ from flarestep import AsyncClient
 from flarestep.core.model._status import State
 from flarestep.core.values._errors import InvalidInputError
 from flarestep.runtime._store import EVERYTHING, StoreUnavailableError
-from flarestep.runtime.stores.redis._fitness import inspect
+from flarestep.runtime.stores.redis._fitness import count_replicas, inspect, read_info
 from flarestep.runtime.stores.redis._redis import RedisStore
 from scripts.servers.ports import free_port
 from scripts.servers.redis import RedisServer
@@ -45,8 +45,8 @@ async def test_a_server_that_evicts_is_refused_after_a_reconnect_too(backend, st
     await store.create([new()])
     backend.command("CONFIG SET", "maxmemory-policy", policy)
     backend.command("CLIENT KILL", "TYPE", "normal")
-    for refusing in (store, backend.open()):
-        with pytest.raises(InvalidInputError, match=f"maxmemory-policy is {policy}.*noeviction"):
+    for refusing, error in ((store, StoreUnavailableError), (backend.open(), InvalidInputError)):
+        with pytest.raises(error, match=f"maxmemory-policy is {policy}.*noeviction"):
             await refusing.cancel("run")
     backend.command("CONFIG SET", "maxmemory-policy", "volatile-lru")
     assert await state_of(store) is State.QUEUED
@@ -92,6 +92,19 @@ def test_what_info_leaves_out_is_taken_from_config_or_let_pass():
     assert "maxmemory-policy noeviction" in inspect("host", {"aof_enabled": "1"}, {}, accept_data_loss=False)
     with pytest.raises(InvalidInputError, match="could evict"):
         inspect("host", {}, {"maxmemory-policy": "allkeys-lru"}, accept_data_loss=True)
+
+
+@pytest.mark.parametrize(
+    ("lines", "count"),
+    [
+        ([], 0),
+        (["slave0:state=send_bulk"], 0),
+        (["min_slaves_good_slaves:0"], 1),
+        (["min_slaves_good_slaves:2", "slave0:state=online", "slave1:state=online"], 2),
+    ],
+)
+def test_a_write_waits_for_each_online_replica_and_for_one_if_the_server_needs_any(lines, count):
+    assert count_replicas(read_info("\r\n".join(["# Replication", "role:master", *lines, ""]))) == count
 
 
 async def test_a_durable_server_gets_no_warning(store, caplog):

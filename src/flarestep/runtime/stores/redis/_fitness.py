@@ -1,12 +1,25 @@
 """Whether a server's settings make it fit to hold runs. Managed servers leave some out, which alone is no fault."""
 
+import re
 from collections.abc import Mapping
 
 from flarestep.core.values._errors import InvalidInputError
+from flarestep.runtime.stores._fitness import could_lose_writes
 
 SETTINGS = ("appendonly", "appendfsync", "no-appendfsync-on-rewrite", "maxmemory-policy")
 _OLDEST_MAJOR_VERSION = 7
 _DURABLE = {"appendonly": "yes", "appendfsync": "always", "no-appendfsync-on-rewrite": "no"}
+_NEEDS_REPLICAS = "min_slaves_good_slaves"  # in INFO only while min-replicas-to-write is in force
+
+
+def read_info(reply: str | None) -> dict[str, str]:
+    return dict(re.findall(r"(?m)^(\w+):(.*?)\r?$", reply or ""))
+
+
+def count_replicas(info: Mapping[str, str]) -> int:
+    """How many must have a write. A backup in the making is listed too, and never comes online."""
+    online = sum(re.fullmatch(r"slave\d+", name) is not None and "state=online" in info[name] for name in info)
+    return max(online, int(_NEEDS_REPLICAS in info))  # the last may have left since the write was made
 
 
 def inspect(address: str, info: Mapping[str, str], config: Mapping[str, str], *, accept_data_loss: bool) -> list[str]:
@@ -32,8 +45,11 @@ def inspect(address: str, info: Mapping[str, str], config: Mapping[str, str], *,
     if wrong := [name for name, wanted in _DURABLE.items() if seen.get(name, wanted) != wanted]:
         found = " and ".join(f"{name} {seen[name]}" for name in wrong)
         wanted = " and ".join(f"{name} {_DURABLE[name]}" for name in wrong)
-        raise InvalidInputError(
-            f"Redis at {address} has {found}, so a crash would lose acknowledged runs and could repeat their side "
-            f"effects. Set {wanted}, or add accept_data_loss=true to the URL."
+        raise could_lose_writes(f"Redis at {address} has {found}, so a crash", f"Set {wanted}")
+    # Once cut off from its replicas it would look like a server on its own.
+    if count_replicas(info) and _NEEDS_REPLICAS not in info:
+        raise could_lose_writes(
+            f"Redis at {address} has replicas but would take writes without them, so a failover",
+            "Set min-replicas-to-write 1 on it and on each replica",
         )
     return unseen + [f"{name} {wanted}" for name, wanted in _DURABLE.items() if name not in seen]

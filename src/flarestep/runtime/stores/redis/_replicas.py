@@ -1,10 +1,10 @@
 """Holds back the answer to a write until the server's replicas have it, so that a failover cannot lose it."""
 
-import re
 import time
 from typing import Any
 
 from flarestep.runtime._store import StoreUnavailableError
+from flarestep.runtime.stores.redis._fitness import count_replicas, read_info
 from flarestep.runtime.stores.redis._server import Server
 
 _COUNT_EVERY_SECONDS = 2.0
@@ -28,8 +28,7 @@ class Replicas:
         """Blocks. Gives the error for the writes that were just made, if a replica has not confirmed them."""
         server = self._server
         if time.monotonic() >= self._counted_until:
-            info = server.ask(connection, "INFO", "replication") or ""
-            self._count = len(re.findall(r"(?m)^slave\d+:.*state=online", info))
+            self._count = count_replicas(read_info(server.ask(connection, "INFO", "replication")))
             self._counted_until = time.monotonic() + _COUNT_EVERY_SECONDS
         if not (wanted := self._count):
             return None

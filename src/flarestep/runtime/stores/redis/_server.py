@@ -11,11 +11,11 @@ from urllib.parse import parse_qsl, urlsplit
 
 from flarestep.core.values._errors import InvalidInputError, WorkflowError
 from flarestep.runtime._store import StoreUnavailableError
-from flarestep.runtime.stores.redis._fitness import SETTINGS, inspect
+from flarestep.runtime.stores._fitness import ACCEPT_DATA_LOSS, accepts_data_loss, inspection
+from flarestep.runtime.stores.redis._fitness import SETTINGS, inspect, read_info
 from flarestep.runtime.stores.redis._scripts import REDIS_FORMAT, scripts
 
 _MOST_REDIRECTS = 5
-_ACCEPT_LOSS = "accept_data_loss"
 _TIMEOUT_SECONDS = 10.0
 _logger = logging.getLogger("flarestep.store")
 
@@ -49,7 +49,7 @@ class Server:
             self._pool = url_or_client.connection_pool
         elif isinstance(url_or_client, str):
             self._pool = _pool_for(url_or_client, redis.ConnectionPool)
-            self.accepts_data_loss |= _accepts_data_loss(url_or_client)
+            self.accepts_data_loss |= accepts_data_loss(dict(parse_qsl(urlsplit(url_or_client).query)), "Redis")
         else:
             kind = type(url_or_client)
             raise InvalidInputError(
@@ -84,7 +84,7 @@ class Server:
         try:
             for _ in range(_MOST_REDIRECTS):
                 connection.connect()  # not left to the first command, which would bypass Sentinel
-                info = dict(re.findall(r"(?m)^(\w+):(.*?)\r?$", self.ask(connection, "INFO") or ""))
+                info = read_info(self.ask(connection, "INFO"))
                 if info.get("cluster_enabled") == "0" or not (node := self._find_owner(connection)):
                     break
                 connection.disconnect()
@@ -92,7 +92,8 @@ class Server:
             _discard_unsent_on_close(connection)
             words = self.ask(connection, "CONFIG", "GET", *SETTINGS) or ()
             config = dict(zip(words[::2], words[1::2], strict=True))
-            unseen = inspect(self.address, info, config, accept_data_loss=self.accepts_data_loss)
+            with inspection(was_fit=self._has_answered):
+                unseen = inspect(self.address, info, config, accept_data_loss=self.accepts_data_loss)
             self.load_scripts(connection)
         except BaseException:
             connection.disconnect()
@@ -159,6 +160,8 @@ class Server:
         if isinstance(error, self._errors.AskError) or text.startswith(("ASK ", "MOVED ")):
             text = f"its cluster is moving the namespace to another node ({text})"
             remedy = "Try again when the slot has moved."
+        if text.startswith("NOREPLICAS"):
+            remedy = "Bring back a replica, since a failover could lose what is written without one."
         if isinstance(error, self._errors.OutOfMemoryError):
             remedy = "Raise maxmemory, or keep finished runs for less time."
         return StoreUnavailableError(f"Redis at {self.address} is unavailable: {text}. {remedy}")
@@ -170,20 +173,13 @@ def _discard_unsent_on_close(connection: Any) -> None:
         connection._sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
-def _accepts_data_loss(url: str) -> bool:
-    answer = dict(parse_qsl(urlsplit(url).query)).get(_ACCEPT_LOSS, "false").lower()
-    if answer not in ("true", "false"):
-        raise InvalidInputError(f"The Redis URL's {_ACCEPT_LOSS} is neither true nor false. Write one of them.")
-    return answer == "true"
-
-
 def _pool_for(url: str, pool_class: Any) -> Any:
     try:
         parts = urlsplit(url)
         # An '@' after the host means that a password was cut short, and its start would be taken for an address.
         if "@" not in parts.path + parts.query + parts.fragment:
             pool = pool_class.from_url(url)
-            pool.connection_kwargs.pop(_ACCEPT_LOSS, None)
+            pool.connection_kwargs.pop(ACCEPT_DATA_LOSS, None)
             pool.connection_class(**pool.connection_kwargs)  # refuses options that it does not know
             return pool
     except (ValueError, TypeError):

@@ -8,11 +8,12 @@ from psycopg import ProgrammingError
 from psycopg.conninfo import conninfo_to_dict
 
 from flarestep.core.values._errors import InvalidInputError, show
+from flarestep.runtime.stores._fitness import ACCEPT_DATA_LOSS, accepts_data_loss
 
 DEFAULT_SCHEMA = "flarestep"
 
 _DEFAULT_CONNECTIONS, _FEWEST_CONNECTIONS = 10, 3
-_OWN_OPTIONS = ("namespace", "schema", "max_connections", "listen_host", "listen_port")
+_OWN_OPTIONS = ("namespace", "schema", "max_connections", "listen_host", "listen_port", ACCEPT_DATA_LOSS)
 # SQLAlchemy's URLs name a driver after a plus.
 _URL = re.compile(r"postgres(?:ql)?(?:\+\w+)?://([^?]*)(?:\?(.*))?", re.IGNORECASE | re.DOTALL)
 
@@ -25,6 +26,7 @@ class Address(NamedTuple):
     max_connections: int
     listening: dict[str, Any]
     """The parameters that differ for the connection that listens."""
+    accepts_data_loss: bool
 
     def __str__(self) -> str:
         host, port, database = (self.parameters.get(name) for name in ("host", "port", "dbname"))
@@ -56,7 +58,8 @@ def read_address(url: object) -> Address:
     listening = {name: own[f"listen_{name}"] for name in ("host", "port") if f"listen_{name}" in own}
     if parameters is None or not all(_is_port(each.get("port", "")) for each in (parameters, listening)):
         raise _unreadable()
-    return Address(parameters, own.get("namespace"), _schema(own), _max_connections(own), listening)
+    accepts_loss = accepts_data_loss(own, "Postgres")
+    return Address(parameters, own.get("namespace"), _schema(own), _max_connections(own), listening, accepts_loss)
 
 
 def _is_port(ports: object) -> bool:

@@ -1,6 +1,5 @@
 """How to reach a Postgres server, what time it has, and what its errors mean."""
 
-import logging
 import os
 import re
 import socket
@@ -16,9 +15,11 @@ import psycopg
 from flarestep.core.values._durations import wall_clock
 from flarestep.core.values._errors import InvalidInputError
 from flarestep.runtime._store import StoreUnavailableError
+from flarestep.runtime.stores._fitness import inspection
 from flarestep.runtime.stores._forks import ForkAware
 from flarestep.runtime.stores.sql.postgres.link._address import Address
 from flarestep.runtime.stores.sql.postgres.link._dialect import Dialect
+from flarestep.runtime.stores.sql.postgres.link._fitness import refuse_if_unfit
 from flarestep.runtime.stores.sql.postgres.link._wire import RefusedError, Wire
 
 CLOCK = "floor(date_part('epoch', clock_timestamp()) * 1000)::bigint"
@@ -38,17 +39,15 @@ _SETTINGS = {
     "max_parallel_workers_per_gather": "'0'",
 }
 _APPLY = "SELECT " + ", ".join(f"set_config('{name}', {value}, {{local}})" for name, value in _SETTINGS.items())
-_INSPECT = f"SELECT {CLOCK}, pg_backend_pid(), current_setting('server_encoding'), current_setting('fsync')"
+_INSPECT = f"SELECT {CLOCK}, pg_backend_pid()"
 _DEFAULTS = {
     "connect_timeout": 10,
     "fallback_application_name": "flarestep",
     "keepalives_idle": 30,
     "target_session_attrs": "read-write",  # of several hosts, the primary
 }
-_OLDEST_VERSION = 13
 _DENIED = re.compile(r"authentication failed|no password supplied|pg_hba\.conf|does not exist|permission denied")
 _NO_PRIVILEGE = "42501"
-_logger = logging.getLogger("flarestep.store")
 
 
 class Server(ForkAware):
@@ -83,17 +82,10 @@ class Server(ForkAware):
     def inspect(self, connection: psycopg.Connection[Any]) -> bool:
         """Refuse a database that is unfit. True if the connection is to a pooler, which makes up a process id."""
         sent_at = wall_clock()
-        ((server_time, process, encoding, fsync),) = connection.execute(_INSPECT)
+        ((server_time, process),) = connection.execute(_INSPECT)
         self.note_time(server_time, sent_at)
-        if (version := connection.info.server_version // 10_000) < _OLDEST_VERSION:
-            raise InvalidInputError(f"Postgres at {self.address} is version {version}. Use {_OLDEST_VERSION} or later.")
-        if encoding not in ("UTF8", "SQL_ASCII"):
-            raise InvalidInputError(
-                f"The database at {self.address} has the encoding {encoding}, which cannot hold all text. "
-                "Use one that was created with ENCODING 'UTF8'."
-            )
-        if fsync == "off" and not self._has_answered:
-            _logger.warning("Postgres at %s has fsync off. Check that it keeps every commit.", self.address)
+        with inspection(was_fit=self._has_answered):
+            refuse_if_unfit(connection, self.address)
         return bool(process != connection.info.backend_pid)
 
     def open_wire(self) -> Wire:
