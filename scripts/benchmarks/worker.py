@@ -60,9 +60,9 @@ class _Bench:
         billed = len(httpx.get(self._url_of(way, run), trust_env=False).json()["result"]["steps"])
         return {way: millis, f"{way} cpu": cpu, f"{way} billed": billed}
 
-    def replay(self, way: str, result: str, steps: int, times: int) -> Figures:
+    def replay(self, way: str, result: str, steps: int, times: int, *, only_reads: bool = False) -> Figures:
         """It goes straight to the local engine's controls, so that no request to the Worker is counted."""
-        run = self._take_steps(way, result, steps, waits=True)
+        run = self._take_steps(way, result, steps, waits=True, only_reads=only_reads)
         url, cpu = self._url_of(way, run), 0.0
         with httpx.Client(trust_env=False) as http:
 
@@ -80,7 +80,7 @@ class _Bench:
                 cpu += self._await_rest() - before
         run.send_event("go")
         _millis(run, steps, calls=0)
-        return {way: 1000 * cpu / times / steps}
+        return {"reading" if only_reads else way: 1000 * cpu / times / steps}
 
     def _url_of(self, way: str, run: Run[Any]) -> str:
         return f"{self._worker.url}{_EXPLORER}/{way}/instances/{to_instance_id(way, run.id)}"
@@ -94,9 +94,10 @@ class _Bench:
                 break
         return seconds
 
-    def _take_steps(self, way: str, result: str, steps: int, *, waits: bool) -> Run[Any]:
+    def _take_steps(self, way: str, result: str, steps: int, *, waits: bool, only_reads: bool = False) -> Run[Any]:
         run_id = uuid4().hex
-        run = self._client.dispatch(way, {"id": run_id, "result": result, "steps": steps, "waits": waits}, id=run_id)
+        job = {"id": run_id, "result": result, "steps": steps, "waits": waits, "only_reads": only_reads}
+        run = self._client.dispatch(way, job, id=run_id)
         self._await_line(f"timed {run_id}")
         return run
 
@@ -165,12 +166,14 @@ def _replay_table(bench: _Bench, options: Options, targets: list[Target]) -> Tab
     for result, (label, usual) in _REPLAYS.items():
         steps, times = (2, 1) if options.quick else (usual, _REPLAYS_OF_A_RUN)
         samples = [
-            bench.replay("bare", result, steps, times) | bench.replay("flarestep", result, steps, times)
+            bench.replay("bare", result, steps, times)
+            | bench.replay("flarestep", result, steps, times)
+            | bench.replay("bare", result, steps, times, only_reads=True)
             for _ in range(1 + options.rounds_or(3))
         ]
         got = medians(samples[1:])  # The first round warms up.
         share = got["flarestep"] / max(got["bare"], 1e-9)
-        rows.append([label, steps, got["bare"], got["flarestep"], share])
+        rows.append([label, steps, got["bare"], got["flarestep"], share, got["reading"] / max(got["bare"], 1e-9)])
         targets.append(Target(f"{label}: CPU ms for a replayed step", got["flarestep"], "under", 10))
         if result == "small":
             targets.append(Target(f"{label}: CPU to replay / the bare SDK's", share, "at most", 0.5))
@@ -178,7 +181,7 @@ def _replay_table(bench: _Bench, options: Options, targets: list[Target]) -> Tab
         "A run is paused and resumed. The CPU is all of workerd's from the resume until it rests again, divided by the "
         "steps. It includes the local engine's, so it is an upper bound. The Free plan allows 10 ms a step."
     )
-    columns = ["Result", "Steps", "Bare SDK, CPU ms", "flarestep, CPU ms", "Ratio"]
+    columns = ["Result", "Steps", "Bare SDK, CPU ms", "flarestep, CPU ms", "Ratio", "Reading the log alone"]
     return Table("A replayed step on workerd", columns, rows, note)
 
 

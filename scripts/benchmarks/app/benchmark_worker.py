@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import workers
@@ -9,6 +10,8 @@ import workers
 from flarestep import Context, Registry, cloudflare, workflow
 from flarestep.client.cloudflare._wording import abort_in
 from flarestep.cloudflare._platform import platform
+from flarestep.cloudflare.engine._journal import Journal
+from flarestep.core.model._envelope import RunAddress
 from scripts.benchmarks import features
 
 _ROWS = [
@@ -48,13 +51,23 @@ class Bare(workers.WorkflowEntrypoint):  # type: ignore[misc]
     async def run(self, event: Any, step: Any) -> Any:
         # `step.do(name)` is the decorator of the SDK's docs.
         job = event["payload"]["payload"]
-        report = await _time_steps(job, lambda name, body: step.do(name)(body)())
+        take_steps = partial(_time_steps, job, lambda name, body: step.do(name)(body)())
+        if only_reads := job["only_reads"] and await self._has_past(event["instanceId"], step):
+            print(f"replayed {job['id']}", flush=True)
+        report = None if only_reads else await take_steps()
         try:
             if job["waits"]:
                 await step.wait_for_event("go", "go", timeout="10 minutes")
         except Exception as error:  # raised through Python, the engine's pause would fail the instance
             return platform.fail_run("Error", abort_in(platform.describe_error(error)[1]) or str(error))
-        return report
+        return report or await take_steps()
+
+    async def _has_past(self, instance_id: str, step: Any) -> bool:
+        """Read the log as flarestep does before a replay, which is the least that a replay can cost it."""
+        binding = platform.raw(self.env.BARE)
+        journal = Journal(RunAddress("bare", instance_id), partial(binding.get, instance_id), step, 0)
+        await journal.load()
+        return bool(journal.begun)
 
 
 class _Routed:
