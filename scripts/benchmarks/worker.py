@@ -3,8 +3,10 @@
 import os
 import statistics
 import time
+from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -165,23 +167,22 @@ def _replay_table(bench: _Bench, options: Options, targets: list[Target]) -> Tab
     rows: list[list[Cell]] = []
     for result, (label, usual) in _REPLAYS.items():
         steps, times = (2, 1) if options.quick else (usual, _REPLAYS_OF_A_RUN)
-        samples = [
-            bench.replay("bare", result, steps, times)
-            | bench.replay("flarestep", result, steps, times)
-            | bench.replay("bare", result, steps, times, only_reads=True)
-            for _ in range(1 + options.rounds_or(3))
-        ]
+        ways = [partial(bench.replay, way, result) for way in ("bare", "flarestep")]
+        if has_floor := result == "small":  # as text, which is what flarestep's own log holds
+            ways.append(partial(bench.replay, "bare", "small text", only_reads=True))
+        samples = [dict(ChainMap(*[way(steps, times) for way in ways])) for _ in range(1 + options.rounds_or(3))]
         got = medians(samples[1:])  # The first round warms up.
-        share = got["flarestep"] / max(got["bare"], 1e-9)
-        rows.append([label, steps, got["bare"], got["flarestep"], share, got["reading"] / max(got["bare"], 1e-9)])
+        share = got["flarestep"] / (bare := max(got["bare"], 1e-9))
+        rows.append([label, steps, bare, got["flarestep"], share])
         targets.append(Target(f"{label}: CPU ms for a replayed step", got["flarestep"], "under", 10))
-        if result == "small":
+        if has_floor:
+            rows.append(["Reading that log, with no replay", steps, bare, got["reading"], got["reading"] / bare])
             targets.append(Target(f"{label}: CPU to replay / the bare SDK's", share, "at most", 0.5))
     note = (
         "A run is paused and resumed. The CPU is all of workerd's from the resume until it rests again, divided by the "
         "steps. It includes the local engine's, so it is an upper bound. The Free plan allows 10 ms a step."
     )
-    columns = ["Result", "Steps", "Bare SDK, CPU ms", "flarestep, CPU ms", "Ratio", "Reading the log alone"]
+    columns = ["Result", "Steps", "Bare SDK, CPU ms", "flarestep, CPU ms", "Ratio"]
     return Table("A replayed step on workerd", columns, rows, note)
 
 

@@ -1,5 +1,6 @@
 """One Worker that runs the same loop of steps through flarestep and through the bare SDK."""
 
+import json
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -18,7 +19,8 @@ _ROWS = [
     {"id": i, "name": f"user-{i}", "tags": ["a", "b", "c"], "meta": {"score": i + 0.5, "ok": True, "note": "x" * 8}}
     for i in range(1000)
 ]
-_VALUES = {"empty": None, "small": {"id": "ch_0123456789", "cents": 1999, "paid": True}}
+_SMALL = {"id": "ch_0123456789", "cents": 1999, "paid": True}
+_VALUES = {"empty": None, "small": _SMALL, "small text": json.dumps(_SMALL)}
 
 
 async def _time_steps(job: dict[str, Any], take_step: Callable[[str, Any], Awaitable[Any]]) -> dict[str, Any]:
