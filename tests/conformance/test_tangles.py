@@ -101,6 +101,12 @@ async def test_a_handler_that_two_failures_reach_fires_its_effect_once(backend):
     assert await backend.journal(run) == ["a", "credit", "a", "b", "b"]
 
 
+async def test_a_retry_gets_past_a_handler_that_only_starts_tasks(backend):
+    run = await backend.start("tangles/handler-in-tasks")
+    await run.result(timeout=30)
+    assert sorted(await backend.journal(run)) == ["buyer", "charge", "charge", "seller", "ship"]
+
+
 async def test_a_deploy_that_takes_a_step_out_of_a_handler_does_not_repeat_it(backend):
     run = await backend.start("tangles/handler-removed")
     await backend.until_at(run)

@@ -83,6 +83,7 @@ class Replay:
         self.cancellations: list[str] = []
         """The ids of the notes which say that a task did not live to see the end of its sleep or wait."""
         tasks.on_error = partial(note_rise, cancellations=self.cancellations)
+        tasks.on_handling = self.note_error
         self.next_payload_json: str | None = None
         """Set when the workflow continues as new."""
         self.length_readings = 0
@@ -100,6 +101,7 @@ class Replay:
         while self.before_sealing:
             self.before_sealing.popitem()[1]()
         self.is_sealed = True
+        self.tasks.on_handling = id  # or the two would keep each other in memory
         self.owed.clear()
         if self.services.deadlines is None:
             self.deadlines.close()

@@ -109,11 +109,13 @@ class _Announcer:
 
 
 class Tasks:
-    __slots__ = ("_busy", "_changed", "_moves", "_strands", "on_error")
+    __slots__ = ("_busy", "_changed", "_moves", "_strands", "on_error", "on_handling")
 
     def __init__(self) -> None:
         self.on_error: Callable[[BaseException], object] = id
         """Hears of an error that ends a task of the user's own, before a task group does."""
+        self.on_handling: Callable[[BaseException], object] = id
+        """Hears of the error that workflow code is handling as it starts a task, which cannot see that error itself."""
         self._busy = 0
         self._moves = 0
         self._changed: asyncio.Future[None] | None = None
@@ -146,6 +148,8 @@ class Tasks:
         # What is started inside a `ctx` call or a step's body belongs to an engine or a library, not to the workflow.
         creator = self._strands.get(asyncio.current_task())  # type: ignore[arg-type]
         if creator is not None and creator.is_in_workflow_code and task not in self._strands:
+            if (error := sys.exception()) is not None:
+                self.on_handling(error)
             strand = self._add(task, creator, is_ours=False)
             creator.started += 1
             creator.loose += is_loose

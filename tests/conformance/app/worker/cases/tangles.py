@@ -194,6 +194,28 @@ async def one_handler(ctx: Context):
         raise
 
 
+@workflow("tangles/handler-in-tasks", run_retry=QUICK)
+async def handler_in_tasks(ctx: Context):
+    """The workflow's own task makes no call, either to meet the error or to handle it."""
+
+    async def fail_once() -> None:
+        if await note("charge") == 1:
+            raise ConnectionError
+
+    async def work():
+        await ctx.step("charge", fail_once, retry=ONCE)
+        await ctx.step("ship", note, "ship", side_effect=True)
+
+    async def tell(whom):
+        await ctx.step(whom, note, whom, side_effect=True)
+
+    try:
+        await asyncio.gather(work())
+    except StepFailedError:
+        await asyncio.gather(tell("buyer"), tell("seller"))
+        raise
+
+
 @workflow("tangles/handler-removed")
 async def handler_removed(ctx: Context):
     if await has(ctx, "deploy"):
