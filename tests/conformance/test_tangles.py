@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from flarestep import Done, State
+from flarestep import Done, Keep, NotDone, State
 from tests.conformance.backends import eventually
 
 
@@ -101,10 +101,31 @@ async def test_a_handler_that_two_failures_reach_fires_its_effect_once(backend):
     assert await backend.journal(run) == ["a", "credit", "a", "b", "b"]
 
 
-async def test_a_retry_gets_past_a_handler_that_only_starts_tasks(backend):
-    run = await backend.start("tangles/handler-in-tasks")
+@pytest.mark.parametrize("how", ["except", "return_exceptions", "map", "wait"])
+async def test_a_retry_gets_past_the_handler_of_another_tasks_error(backend, how):
+    run = await backend.start("tangles/handler-in-tasks", how)
     await run.result(timeout=30)
     assert sorted(await backend.journal(run)) == ["buyer", "charge", "charge", "seller", "ship"]
+
+
+async def bills_of(backend, run):
+    await run.result(timeout=30)
+    return [line.removeprefix("bill ") for line in await backend.journal(run) if line.startswith("bill")]
+
+
+@pytest.mark.parametrize(("answer", "bills"), [(Keep(), ["bc"]), (NotDone(), ["bc", "abc"])])
+async def test_a_retry_does_not_bill_for_the_whole_after_a_part_unless_it_is_told_to(backend, answer, bills):
+    run = await backend.start("tangles/bill-the-rest", {"items": "abc", "bills": "together"})
+    (hold,) = (await backend.until(run, State.BLOCKED)).holds
+    assert (hold.step, hold.state) == ("bill", "arguments")
+    await run.resolve("bill", answer)
+    assert await bills_of(backend, run) == bills
+
+
+@pytest.mark.parametrize(("items", "bills"), [("ab", "at once"), ("abc", "at once"), ("abc", "afterwards")])
+async def test_a_retry_bills_each_item_of_a_loop_once(backend, items, bills):
+    run = await backend.start("tangles/bill-the-rest", {"items": items, "bills": bills})
+    assert await bills_of(backend, run) == [*items[1:], "a"]
 
 
 async def test_a_deploy_that_takes_a_step_out_of_a_handler_does_not_repeat_it(backend):

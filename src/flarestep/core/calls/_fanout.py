@@ -67,6 +67,9 @@ class _FanOut:
         self._scope.join(self._ended, self._strand)
         self._strand.follow(self._reach)
         if not self._failures:
+            for result in self._results if self._keep_going else ():
+                if isinstance(result, Exception):
+                    self._scope.replay.note_error(result)
             return self._results
         error = first_of([self._failures[index] for index in sorted(self._failures)])
         if self._closed:

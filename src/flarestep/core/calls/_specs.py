@@ -48,14 +48,16 @@ def step_spec(
     thorough = weight is Weight.EFFECT or replay.has_met_error
     fingerprint = digest_arguments(fn, args, env=replay.services.env, thorough=thorough)
     if thorough:
-        fingerprint = str(Fingerprint(fingerprint, digest_function(fn), undo is not None))
+        in_handler = weight is Weight.EFFECT and replay.tasks.is_in_handler()
+        fingerprint = str(Fingerprint(fingerprint, digest_function(fn), undo is not None, in_handler))
     call = Call(key, weight, codec, fingerprint, scope.is_positional, side_effect)
     return StepSpec(call, Invocation(fn, args, is_async, millis, side_effect), policy, undo)
 
 
 def child_call(scope: Scope, key: StepKey, payload: Any, codec: Codec = PLAIN) -> Call:
     arguments = digest_arguments(None, (payload,), env=scope.replay.services.env, thorough=True)
-    fingerprint = Fingerprint(arguments, undoable=key.role == Role.CALL)  # its undo is to cancel the child
+    undoable = key.role == Role.CALL  # its undo is to cancel the child
+    fingerprint = Fingerprint(arguments, "", undoable, scope.replay.tasks.is_in_handler())
     return Call(key, Weight.EFFECT, codec, str(fingerprint), scope.is_positional)
 
 

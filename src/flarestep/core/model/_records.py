@@ -58,14 +58,16 @@ class Fingerprint(NamedTuple):
     arguments: str = ""
     function: str = ""
     undoable: bool = False
+    in_handler: bool = False
+    """Whether an effect was called while an exception was being handled."""
 
     def __str__(self) -> str:
-        return f"{self.arguments}|{self.function}|{'undo' * self.undoable}".rstrip("|")
+        return f"{self.arguments}|{self.function}|{'undo' * self.undoable}|{'handler' * self.in_handler}".rstrip("|")
 
     @classmethod
     def parse(cls, text: str) -> Fingerprint:
-        arguments, function, undo, *_ = f"{text}||".split("|")
-        return cls(arguments, function, bool(undo))
+        arguments, function, undo, handler, *_ = f"{text}|||".split("|")
+        return cls(arguments, function, bool(undo), bool(handler))
 
 
 class Record(NamedTuple):

@@ -9,8 +9,8 @@ from flarestep.core.model._records import Fingerprint, fingerprint_of
 from flarestep.core.replay.journal._blocking import Blocker
 from flarestep.core.replay.journal._call import Call, Mark, Weight
 from flarestep.core.replay.journal._journal import Journal
-from flarestep.core.replay.journal._places import Family, family_of
-from flarestep.core.values._fingerprint import changed_argument, same_arguments
+from flarestep.core.replay.journal._places import Family, family_of, is_same_call
+from flarestep.core.values._fingerprint import changed_argument
 
 
 class Mismatch(NamedTuple):
@@ -23,7 +23,7 @@ class Arguments:
         self._journal, self._blocker, self._marks = journal, blocker, marks
         self.overlooked: dict[Family, Mismatch] = {}
         """Calls that kept their result only because they were alone of their name."""
-        self.lent: dict[str, Mismatch] = {}
+        self.lent: dict[Fingerprint, Mismatch] = {}
         """Calls that took the record of another function, which may only have been renamed, by its fingerprint."""
         self._by_name: dict[str, set[str]] | None = None
 
@@ -34,7 +34,7 @@ class Arguments:
         recorded, asked = Fingerprint.parse(stored), Fingerprint.parse(call.fingerprint)
         if (argument := changed_argument(recorded.arguments, asked.arguments)) is None:
             if call.weight is Weight.EFFECT and recorded.function not in ("", asked.function):
-                self.lent[stored] = Mismatch(call, "the function")
+                self.lent[_work_of(stored)] = Mismatch(call, "the function")
             return None
         if call.is_positional or call.key.count > 1 or call.key.renamed(count=2).id in self._marks:
             return Mismatch(call, argument)
@@ -45,7 +45,8 @@ class Arguments:
         """An earlier call that kept its result, which this one shows may not be its own."""
         is_repeated = bool(self.overlooked) and (call.key.count > 1 or call.key.first_use().scope != call.key.scope)
         first = self.overlooked.pop(family_of(call.key.first_use()), None) if is_repeated else None
-        return first or (self.lent.pop(call.fingerprint, None) if call.key.id not in self._marks else None)
+        may_be_owed = bool(self.lent) and call.key.id not in self._marks
+        return first or (self.lent.pop(_work_of(call.fingerprint), None) if may_be_owed else None)
 
     def is_overlooked(self, call: Call) -> bool:
         mismatch = self.overlooked.get(family_of(call.key)) if self.overlooked else None
@@ -84,7 +85,10 @@ class Arguments:
 
     def repeats(self, call: Call, mark: Mark) -> bool:
         """Whether a new side effect is a recorded one under another name."""
-        asked, recorded = Fingerprint.parse(call.fingerprint), mark.fingerprint(self._journal)
-        is_same_function = bool(asked.function) and asked.function == recorded.function
-        is_same = recorded.arguments == asked.arguments or same_arguments(recorded.arguments, asked.arguments)
-        return is_same_function and is_same
+        recorded = mark.fingerprint(self._journal)
+        return bool(recorded.function) and is_same_call(recorded, call)
+
+
+def _work_of(fingerprint: str) -> Fingerprint:
+    """What a call does, wherever it is made."""
+    return Fingerprint.parse(fingerprint)._replace(in_handler=False)

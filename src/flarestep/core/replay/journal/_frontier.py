@@ -361,7 +361,7 @@ class Frontier:
                 f"The run recorded {call} for other arguments: {mismatch.argument} differs. So its items may have "
                 f"shifted, and the stored result may be another's. {IF_UNCHANGED}"
                 if mismatch.argument
-                else f"The run recorded {call} before it was retried, and may have done so only to handle its failure."
+                else f"The run recorded {call} between its failure and its retry, and this may be another call."
             )
             self._one_block_at_a_time = self._one_block_at_a_time or asyncio.Lock()
             async with self._one_block_at_a_time:  # one answer may do for all the items of a map

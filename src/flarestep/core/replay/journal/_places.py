@@ -19,6 +19,12 @@ def family_of(key: StepKey) -> Family:
     return key.kind, key.scope, key.name, key.role
 
 
+def is_same_call(recorded: Fingerprint, call: Call) -> bool:
+    asked = Fingerprint.parse(call.fingerprint)
+    agree = recorded.arguments == asked.arguments or same_arguments(recorded.arguments, asked.arguments)
+    return agree and recorded.function == asked.function
+
+
 class Places:
     def __init__(self, journal: Journal, blocker: Blocker, marks: dict[str, Mark], retries: list[RetryNote]) -> None:
         self._journal, self._blocker, self._marks = journal, blocker, marks
@@ -28,6 +34,9 @@ class Places:
             for call_id in (*note.aside, *journal.handlers.get(note.position, ()), *self._set_aside_by_version_1(note)):
                 if (mark := marks.get(call_id)) is not None and mark.position < note.position:
                     self.set_aside[call_id] = mark
+        self._retried = {
+            family_of(StepKey.from_id(each).without(Role.AGAIN)) for note in retries for each in note.again
+        }
         self._spare: dict[Family, list[Mark]] = {}
         for mark in self.set_aside.values():
             self._spare.setdefault(family_of(mark.key), []).append(mark)
@@ -54,11 +63,21 @@ class Places:
             self._follow_renaming(call)
 
     def is_in_doubt(self, call: Call) -> bool:
-        """Whether it has been given a set-aside record that says nothing of the call that it was made for."""
+        """Whether it has been given a set-aside record that may be its own, or that of a handler's call."""
         mark = self.set_aside.get(call.key.id)
         if mark is None or call.weight is not Weight.EFFECT or mark.record(self._journal) is None:
             return False
-        return not any(mark.fingerprint(self._journal))
+        recorded = mark.fingerprint(self._journal)
+        if not (recorded.arguments or recorded.function or recorded.undoable):
+            return True
+        # The code went on after the error, as to bill for a part. To bill for the whole as well would charge twice.
+        return not (recorded.in_handler or is_same_call(recorded, call) or self._may_be_another_items(mark))
+
+    def _may_be_another_items(self, mark: Mark) -> bool:
+        """In a loop, the item that failed now takes a place among the others, whose records follow their arguments."""
+        if mark.key.count > 1 or mark.key.renamed(count=2).id in self._marks:
+            return True
+        return any(later.position < mark.position for family in self._retried for later in self._spare.get(family, ()))
 
     def _is_taken(self, call: Call) -> bool:
         ruling = self._blocker.rulings.get((call.key.id, "arguments"))
@@ -71,12 +90,9 @@ class Places:
         spare = self._spare.get(family_of(call.key))
         if not spare or call.key.kind != "step" or call.key.placed(Role.ANEW).id in self._marks:
             return False
-        asked = Fingerprint.parse(call.fingerprint)
         for mark in spare:
-            recorded = mark.fingerprint(self._journal)
-            is_same = recorded.arguments == asked.arguments or same_arguments(recorded.arguments, asked.arguments)
             # One that never ended has no record to compare, and has to be seen through by its own call.
-            if (is_same and recorded.function == asked.function) or (
+            if is_same_call(mark.fingerprint(self._journal), call) or (
                 mark.key.id == call.key.id and not mark.record(self._journal)
             ):
                 spare.remove(mark)

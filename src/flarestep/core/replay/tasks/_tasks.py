@@ -30,7 +30,9 @@ class Strand:
         "creator",
         "creator_calls",
         "depth",
+        "failed",
         "has_ended",
+        "is_from_handler",
         "is_loose",
         "is_ours",
         "last_guarded",
@@ -45,6 +47,7 @@ class Strand:
     def __init__(self, creator: Strand | None, *, is_ours: bool) -> None:
         self.creator, self.is_ours = creator, is_ours
         self.depth: float = creator.depth + 1 if creator else 0
+        self.is_from_handler: bool = creator is not None and (creator.is_from_handler or sys.exception() is not None)
         self.is_loose = self.may_set_off_a_cancel = False
         self.loose = 0
         """How many of its tasks that are alive came from `asyncio.create_task`, and so belong to no group."""
@@ -57,6 +60,8 @@ class Strand:
         """How far it has come, as a position in the journal."""
         self.last_guarded: float = creator.last_guarded if creator else -1
         """The same, leaving out plain steps, which new code may put in any order."""
+        self.failed: list[asyncio.Task[Any]] = []
+        """The tasks that its code has started, which have ended with an error that has not reached it."""
         self.trail: Trail | None = None
         """Kept from the first error that reaches it."""
         if creator is not None and creator.trail is not None:
@@ -69,7 +74,7 @@ class Strand:
 
     def begin_again(self) -> None:
         self.last_reached = self.last_guarded = -1
-        self.calls, self.open_calls, self.trail = 0, 0, None
+        self.calls, self.open_calls, self.failed, self.trail = 0, 0, [], None
 
     def comes_after(self, other: Strand, call: int) -> bool:
         """Whether what this task does now can rest on the result of the other's call of that number."""
@@ -115,7 +120,7 @@ class Tasks:
         self.on_error: Callable[[BaseException], object] = id
         """Hears of an error that ends a task of the user's own, before a task group does."""
         self.on_handling: Callable[[BaseException], object] = id
-        """Hears of the error that workflow code is handling as it starts a task, which cannot see that error itself."""
+        """Hears of an error that has reached the current task, before that task starts another or makes a call."""
         self._busy = 0
         self._moves = 0
         self._changed: asyncio.Future[None] | None = None
@@ -150,6 +155,7 @@ class Tasks:
         if creator is not None and creator.is_in_workflow_code and task not in self._strands:
             if (error := sys.exception()) is not None:
                 self.on_handling(error)
+            self._note_errors_of_tasks(creator)
             strand = self._add(task, creator, is_ours=False)
             creator.started += 1
             creator.loose += is_loose
@@ -183,6 +189,7 @@ class Tasks:
                 error := getattr(task, "_exception", None)
             ) is not None:  # `exception()` would silence asyncio's warning
                 self.on_error(error)
+                creator.failed.append(task)
             if creator.calls == strand.creator_calls and not task.cancelled():
                 creator.follow(strand)  # it made no call of its own meanwhile, so it was waiting for this task
         self._note_move()
@@ -192,13 +199,28 @@ class Tasks:
         assert task is not None
         return self._strands.get(task) or self._add(task, None, is_ours=False)  # made without the loop's `create_task`
 
+    def is_in_handler(self) -> bool:
+        """Whether the current task is handling an exception, or was started by one that was."""
+        return sys.exception() is not None or self.strand().is_from_handler
+
     def enter(self) -> Strand:
         """The current task begins a `ctx` call."""
         strand = self._strands.get(asyncio.current_task()) or self.strand()  # type: ignore[arg-type]
+        if strand.failed:
+            self._note_errors_of_tasks(strand)
         strand.calls += 1
         strand.open_calls += 1
         self._moves += 1
         return strand
+
+    def _note_errors_of_tasks(self, strand: Strand) -> None:
+        """Code can handle an error outside an `except` block, as after `gather(..., return_exceptions=True)`."""
+        failed, strand.failed = strand.failed, []
+        for task in failed:
+            if getattr(task, "_log_traceback", True):  # asyncio's own note that nothing has asked for the error
+                strand.failed.append(task)
+            elif (error := task.exception()) is not None:
+                self.on_handling(error)
 
     def leave(self, strand: Strand) -> None:
         strand.open_calls -= 1

@@ -195,25 +195,62 @@ async def one_handler(ctx: Context):
 
 
 @workflow("tangles/handler-in-tasks", run_retry=QUICK)
-async def handler_in_tasks(ctx: Context):
-    """The workflow's own task makes no call, either to meet the error or to handle it."""
+async def handler_in_tasks(ctx: Context, how: str):
+    """The error arises in one task, and is handled in another."""
 
     async def fail_once() -> None:
         if await note("charge") == 1:
             raise ConnectionError
 
-    async def work():
+    async def work(ctx=ctx):
         await ctx.step("charge", fail_once, retry=ONCE)
         await ctx.step("ship", note, "ship", side_effect=True)
 
     async def tell(whom):
         await ctx.step(whom, note, whom, side_effect=True)
 
-    try:
-        await asyncio.gather(work())
-    except StepFailedError:
-        await asyncio.gather(tell("buyer"), tell("seller"))
-        raise
+    if how == "except":
+        try:
+            await asyncio.gather(work())
+        except StepFailedError:
+            await asyncio.gather(tell("buyer"), tell("seller"))
+            raise
+        return
+    if how == "return_exceptions":
+        (error,) = await asyncio.gather(work(), return_exceptions=True)
+    elif how == "map":
+        (error,) = await ctx.map("all", lambda inner, _: work(inner), [0], return_exceptions=True)
+    else:
+        await asyncio.wait([task := asyncio.create_task(work())])
+        error = task.exception()
+    if error is not None:
+        await tell("buyer")
+        await asyncio.gather(tell("seller"))
+        raise error
+
+
+async def reserve(item: str) -> None:
+    if item == "a" and await note("reserve a") == 1:
+        raise ConnectionError
+
+
+@workflow("tangles/bill-the-rest", run_retry=QUICK)
+async def bill_the_rest(ctx: Context, job: dict):
+    """It goes on past an item that fails, bills for the others, and only then fails."""
+    reserved, errors = "", []
+    for item in job["items"]:
+        try:
+            await ctx.step("reserve", reserve, item, retry=ONCE)
+        except StepFailedError as error:
+            errors.append(error)
+            continue
+        reserved += item
+        if job["bills"] == "at once":
+            await ctx.step("bill", note, f"bill {item}", side_effect=True)
+    for part in {"together": [reserved], "afterwards": reserved}.get(job["bills"], ()):
+        await ctx.step("bill", note, f"bill {part}", side_effect=True)
+    if errors:
+        raise errors[0]
 
 
 @workflow("tangles/handler-removed")
