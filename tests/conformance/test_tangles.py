@@ -113,18 +113,26 @@ async def bills_of(backend, run):
     return [line.removeprefix("bill ") for line in await backend.journal(run) if line.startswith("bill")]
 
 
-@pytest.mark.parametrize(("answer", "bills"), [(Keep(), ["bc"]), (NotDone(), ["bc", "abc"])])
-async def test_a_retry_does_not_bill_for_the_whole_after_a_part_unless_it_is_told_to(backend, answer, bills):
-    run = await backend.start("tangles/bill-the-rest", {"items": "abc", "bills": "together"})
+@pytest.mark.parametrize(
+    ("how", "answer", "bills"),
+    [
+        ("together", Keep(), ["bc"]),
+        ("together", NotDone(), ["bc", "abc"]),
+        ("with a fee", Keep(), ["bc", "fee"]),
+        ("afterwards", NotDone(), ["b", "c", "a"]),
+    ],
+)
+async def test_a_retry_does_not_bill_for_the_whole_after_a_part_unless_it_is_told_to(backend, how, answer, bills):
+    run = await backend.start("tangles/bill-the-rest", {"items": "abc", "bills": how})
     (hold,) = (await backend.until(run, State.BLOCKED)).holds
     assert (hold.step, hold.state) == ("bill", "arguments")
     await run.resolve("bill", answer)
     assert await bills_of(backend, run) == bills
 
 
-@pytest.mark.parametrize(("items", "bills"), [("ab", "at once"), ("abc", "at once"), ("abc", "afterwards")])
-async def test_a_retry_bills_each_item_of_a_loop_once(backend, items, bills):
-    run = await backend.start("tangles/bill-the-rest", {"items": items, "bills": bills})
+@pytest.mark.parametrize("items", ["ab", "abc"])
+async def test_a_retry_bills_each_item_of_a_loop_once(backend, items):
+    run = await backend.start("tangles/bill-the-rest", {"items": items, "bills": "at once"})
     assert await bills_of(backend, run) == [*items[1:], "a"]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from itertools import chain
 
 from flarestep.core.model._keys import Role, StepKey
 from flarestep.core.model._records import Fingerprint, handled_step_of, is_version_1, kind_of
@@ -71,12 +72,12 @@ class Places:
         if not (recorded.arguments or recorded.function or recorded.undoable):
             return True
         # The code went on after the error, as to bill for a part. To bill for the whole as well would charge twice.
-        return not (recorded.in_handler or is_same_call(recorded, call) or self._may_be_another_items(mark))
+        candidates = chain([mark], self._spare.get(family_of(call.key), ()))
+        has_own_record = any(is_same_call(each.fingerprint(self._journal), call) for each in candidates)
+        return not (recorded.in_handler or has_own_record or self._is_a_later_rounds(mark))
 
-    def _may_be_another_items(self, mark: Mark) -> bool:
-        """In a loop, the item that failed now takes a place among the others, whose records follow their arguments."""
-        if mark.key.count > 1 or mark.key.renamed(count=2).id in self._marks:
-            return True
+    def _is_a_later_rounds(self, mark: Mark) -> bool:
+        """A loop has yet to come to the round that made it, so the call is that of the item which failed."""
         return any(later.position < mark.position for family in self._retried for later in self._spare.get(family, ()))
 
     def _is_taken(self, call: Call) -> bool:

@@ -247,7 +247,7 @@ async def bill_the_rest(ctx: Context, job: dict):
         reserved += item
         if job["bills"] == "at once":
             await ctx.step("bill", note, f"bill {item}", side_effect=True)
-    for part in {"together": [reserved], "afterwards": reserved}.get(job["bills"], ()):
+    for part in {"together": [reserved], "with a fee": [reserved, "fee"], "afterwards": reserved}.get(job["bills"], ()):
         await ctx.step("bill", note, f"bill {part}", side_effect=True)
     if errors:
         raise errors[0]
