@@ -208,6 +208,12 @@ def test_a_transaction_that_has_written_can_be_the_first_use_of_a_store(tmp_path
         assert {status.id for status in client.runs()} == {"a", "b"}
 
 
+def test_a_connection_that_has_been_joined_leaves_checkpoints_to_flarestep(sqlite):
+    with Client(sqlite.store) as client, closing(sqlite3.connect(sqlite.path)) as connection, connection:
+        client.dispatch(echo, "", transaction=connection)
+        assert connection.execute("PRAGMA wal_autocheckpoint").fetchall() == [(0,)]
+
+
 def test_a_client_with_no_key_is_kept_out_of_an_encrypted_store_in_a_transaction_too(sqlite):
     with Client(sqlite.store, encryption_keys=base64.b64encode(bytes(range(32))).decode()) as client:
         client.dispatch(echo, "")

@@ -13,6 +13,7 @@ from flarestep.runtime.stores.sql import _cells as cells
 from flarestep.runtime.stores.sql import _leases as worker
 from flarestep.runtime.stores.sql import _requests as requests
 from flarestep.runtime.stores.sql import _rows as rows
+from flarestep.runtime.stores.sql.sqlite._file import NO_AUTOMATIC_CHECKPOINTS
 from flarestep.runtime.stores.sql.sqlite._lending import SQLiteLender
 from flarestep.runtime.stores.sql.sqlite._lent import LentConnection
 from flarestep.runtime.stores.sql.sqlite._schema import check_format, create_tables_if_missing
@@ -42,6 +43,7 @@ class SQLiteDatabase:
 
     def _apply(self, execute: Execute, apply: Callable[..., T], args: tuple[Any, ...]) -> T:
         check_file(execute, self._path)
+        execute(f"PRAGMA {NO_AUTOMATIC_CHECKPOINTS}").fetchall()  # or its commit could set off one that loses writes
         execute("SAVEPOINT flarestep")
         try:
             _take_write_lock(execute)

@@ -15,10 +15,11 @@ OWNER_ONLY = 0o600
 _LOG_BYTES = 800 * 1024
 # Closing any descriptor of a file drops all the process's locks on it, so nothing may open it while it is being made.
 _creating = threading.Lock()
+NO_AUTOMATIC_CHECKPOINTS = "wal_autocheckpoint = 0"
 DURABLE_SETTINGS = (
     "synchronous = FULL",
     "fullfsync = ON",  # without it, macOS does not flush the drive
-    "wal_autocheckpoint = 0",
+    NO_AUTOMATIC_CHECKPOINTS,
     # The log is cut to this size when it starts over, so its size on disk says when it is full again.
     f"journal_size_limit = {_LOG_BYTES}",
 )
