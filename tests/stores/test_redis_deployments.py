@@ -111,6 +111,7 @@ async def test_nothing_is_acknowledged_or_fired_that_a_failover_could_lose(pair,
         with pytest.raises(SendError, match=r"Bring back a replica|0 of its 1 replicas") as refusal:
             await worker.client.dispatch(approval, "text", id="once")
         assert (refusal.value.retryable, charges) == (True, [])
+        monkeypatch.undo()  # a replica that has just come back can take a second to confirm
         await asyncio.to_thread(replica.start)
         await asyncio.to_thread(wait_for_replica, primary)
         run = await worker.client.dispatch(approval, "text", id="once")
