@@ -1,3 +1,5 @@
+import ast
+import gc
 import os
 import sys
 import uuid
@@ -16,6 +18,21 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 # No test reaches Cloudflare's API by leaving the address out.
 os.environ["CLOUDFLARE_API_BASE_URL"] = "http://127.0.0.1/never-called"
+
+
+def parse_without_collecting(*args, parse=ast.parse, **options):
+    """A finalizer that prints a traceback parses too, and inside another parse that is a SystemError (gh-106905)."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return parse(*args, **options)
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+if sys.version_info < (3, 11, 8):  # pytest parses the modules that hypothesis imports in the middle of a test
+    ast.parse = parse_without_collecting
 
 
 def pytest_addoption(parser):
