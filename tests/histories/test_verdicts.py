@@ -118,6 +118,19 @@ async def test_it_follows_a_run_past_an_event_that_it_can_only_pass_on(verdict_o
     assert verdict.reason.startswith("NameError: name 'amuont'")
 
 
+async def test_it_follows_a_run_quietly_past_the_open_wait_of_a_race_that_is_over(verdict_of, caplog):
+    async def old(ctx):
+        await ctx.race("first", {"event": rest, "step": lambda inner: inner.step("look", pay)})
+        await ctx.sleep("day", "1 day")
+
+    async def new(ctx):
+        await old(ctx)
+        return amuont  # noqa: F821
+
+    assert (await verdict_of(new, old)).reason.startswith("NameError: name 'amuont'")
+    assert [record.message for record in caplog.records if record.name == "asyncio"] == []
+
+
 @pytest.mark.parametrize(
     "use", [bool, json.dumps, len, ",".join, int, "{}".format, list, lambda x: x == 1, lambda x: x]
 )

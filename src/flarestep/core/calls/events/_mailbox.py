@@ -204,7 +204,8 @@ class Mailbox:
     def _note_end(self, stray: Wait) -> None:
         if stray.name in self._open_strays:
             self._open_strays.remove(stray.name)
-            if stray.delivery is not None:
+            # Only a check of a history ends a wait with an exception, when it cannot know what will come.
+            if stray.outcome.exception() is None and stray.delivery is not None:
                 self._full_strays[stray.name] = stray
             self._stir()
 
