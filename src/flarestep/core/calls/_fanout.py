@@ -43,7 +43,7 @@ class _FanOut:
         self._running: dict[asyncio.Task[Any], Scope] = {}
         self._next = self._head = 0
         self._granted = size if keep_going else 0
-        self._closed = False
+        self._closed = self._is_left_behind = False
         self._slow_head = -1
         self._asking: asyncio.Task[None] | None = None
         self._moved = asyncio.Event()
@@ -60,6 +60,8 @@ class _FanOut:
                     self._asking = self._scope.replay.tasks.spawn(self._ask())
                 self._moved.clear()
                 await self._moved.wait()
+                if self._is_left_behind:
+                    raise asyncio.CancelledError
         finally:
             for task in [*self._running, self._asking]:
                 if task is not None:
@@ -93,6 +95,8 @@ class _FanOut:
 
     def _on_item_end(self, index: int, task: asyncio.Task[Any]) -> None:
         self._ended.join(self._running.pop(task), self._reach)
+        # A race cancels a loser, but not the tasks that it has started. Those are cancelled at their next call.
+        self._is_left_behind |= task.cancelled() and self._scope.gate.has_lost
         error = RuntimeError(f'Item {index} of "{self._key}" was cancelled') if task.cancelled() else task.exception()
         if error is None or (self._keep_going and isinstance(error, Exception)):
             self._results[index] = task.result() if error is None else error
