@@ -120,6 +120,7 @@ async def bills_of(backend, run):
         ("together", NotDone(), ["bc", "abc"]),
         ("with a fee", Keep(), ["bc", "fee"]),
         ("afterwards", NotDone(), ["b", "c", "a"]),
+        ("at once", NotDone(), ["b", "c", "a"]),
     ],
 )
 async def test_a_retry_does_not_bill_for_the_whole_after_a_part_unless_it_is_told_to(backend, how, answer, bills):
@@ -130,10 +131,21 @@ async def test_a_retry_does_not_bill_for_the_whole_after_a_part_unless_it_is_tol
     assert await bills_of(backend, run) == bills
 
 
-@pytest.mark.parametrize("items", ["ab", "abc"])
-async def test_a_retry_bills_each_item_of_a_loop_once(backend, items):
-    run = await backend.start("tangles/bill-the-rest", {"items": items, "bills": "at once"})
-    assert await bills_of(backend, run) == [*items[1:], "a"]
+async def test_nor_for_an_item_after_its_substitute(backend):
+    run = await backend.start("tangles/bill-the-substitute")
+    assert (await backend.until(run, State.BLOCKED)).blocked_step == "bill"
+    await run.resolve("bill", Keep())
+    assert await bills_of(backend, run) == ["b"]
+
+
+async def test_a_retry_bills_each_item_of_a_map_once_unasked(backend):
+    assert await bills_of(backend, await backend.start("tangles/bill-in-a-map")) == ["b", "c", "a"]
+
+
+async def test_a_parallel_that_outlives_its_losing_branch_is_cancelled_and_does_not_fail(backend):
+    run = await backend.start("tangles/parallel-left-by-a-loser")
+    assert await run.result(timeout=30) is True
+    assert await backend.journal(run) == []
 
 
 async def test_a_deploy_that_takes_a_step_out_of_a_handler_does_not_repeat_it(backend):

@@ -35,9 +35,6 @@ class Places:
             for call_id in (*note.aside, *journal.handlers.get(note.position, ()), *self._set_aside_by_version_1(note)):
                 if (mark := marks.get(call_id)) is not None and mark.position < note.position:
                     self.set_aside[call_id] = mark
-        self._retried = {
-            family_of(StepKey.from_id(each).without(Role.AGAIN)) for note in retries for each in note.again
-        }
         self._spare: dict[Family, list[Mark]] = {}
         for mark in self.set_aside.values():
             self._spare.setdefault(family_of(mark.key), []).append(mark)
@@ -72,13 +69,10 @@ class Places:
         if not (recorded.arguments or recorded.function or recorded.undoable):
             return True
         # The code went on after the error, as to bill for a part. To bill for the whole as well would charge twice.
+        # A loop that bills each item is no exception: one that tries substitutes leaves the very same records.
         candidates = chain([mark], self._spare.get(family_of(call.key), ()))
         has_own_record = any(is_same_call(each.fingerprint(self._journal), call) for each in candidates)
-        return not (recorded.in_handler or has_own_record or self._is_a_later_rounds(mark))
-
-    def _is_a_later_rounds(self, mark: Mark) -> bool:
-        """A loop has yet to come to the round that made it, so the call is that of the item which failed."""
-        return any(later.position < mark.position for family in self._retried for later in self._spare.get(family, ()))
+        return not (recorded.in_handler or has_own_record)
 
     def _is_taken(self, call: Call) -> bool:
         ruling = self._blocker.rulings.get((call.key.id, "arguments"))

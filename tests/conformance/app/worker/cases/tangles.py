@@ -253,6 +253,49 @@ async def bill_the_rest(ctx: Context, job: dict):
         raise errors[0]
 
 
+@workflow("tangles/bill-the-substitute", run_retry=QUICK)
+async def bill_the_substitute(ctx: Context):
+    """Its calls are those of a loop that bills each item as it goes, yet it means to bill only once."""
+    errors = []
+    for item in "ab":
+        try:
+            await ctx.step("reserve", reserve, item, retry=ONCE)
+            break
+        except StepFailedError as error:
+            errors.append(error)
+    await ctx.step("bill", note, f"bill {item}", side_effect=True)
+    if errors:
+        raise errors[0]
+
+
+@workflow("tangles/bill-in-a-map", run_retry=QUICK)
+async def bill_in_a_map(ctx: Context):
+    async def sell(inner: Context, item: str):
+        await inner.step("reserve", reserve, item, retry=ONCE)
+        await inner.step("bill", note, f"bill {item}", side_effect=True)
+
+    for result in await ctx.map("sell", sell, "abc", concurrency=1, return_exceptions=True):
+        if isinstance(result, Exception):
+            raise result
+
+
+@workflow("tangles/parallel-left-by-a-loser")
+async def parallel_left_by_a_loser(ctx: Context):
+    left = []
+
+    async def late(inner: Context):
+        await inner.sleep("nap", 0.3)
+        await inner.step("late", note, "late")
+
+    async def loser(inner: Context):
+        left.append(asyncio.create_task(inner.parallel("both", late)))
+        await inner.sleep("long", "1h")
+
+    await ctx.race("race", {"loser": loser, "winner": lambda inner: inner.sleep("short", 0.05)})
+    await asyncio.wait(left)
+    return left[0].cancelled()
+
+
 @workflow("tangles/handler-removed")
 async def handler_removed(ctx: Context):
     if await has(ctx, "deploy"):
