@@ -149,6 +149,14 @@ async def plain_steps_edited(ctx):
     await charge(ctx, "end", name="end")
 
 
+@workflow("failing-step-dropped")
+async def failing_step_dropped(ctx):
+    if not NEW:
+        await ctx.step("stock", fail_once, retry=Retry(attempts=2, initial="1h"))
+    await charge(ctx, "card")
+    await rest(ctx)
+
+
 @workflow("lone-argument")
 async def lone_argument(ctx):
     receipt = await charge(ctx, 600 if NEW else 500)

@@ -322,6 +322,18 @@ async def a_cancel_reaches_the_undos_beyond_an_added_step(backend):
 
 
 @scenario
+async def a_cancel_after_a_rollback_reaches_the_undos_beyond_a_step_that_was_left_unfinished(backend):
+    run = await backend.start("failing-step-dropped")
+    await backend.until_noted(run, "try")
+    await deploy_and_wake(backend, run)
+    await backend.until_at(run)
+    await backend.deploy(OLD)
+    await run.cancel()
+    assert (await backend.until(run, State.CANCELLED)).error is None
+    assert await money(backend, run) == ["pay card", "refund receipt card"]
+
+
+@scenario
 async def a_cancel_gives_no_undo_other_arguments_than_its_step_had(backend):
     run = await at_rest(backend, "lone-argument-undone")
     await deploy_and_wake(backend, run)

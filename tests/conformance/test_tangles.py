@@ -148,6 +148,15 @@ async def test_a_parallel_that_outlives_its_losing_branch_is_cancelled_and_does_
     assert await backend.journal(run) == []
 
 
+async def test_a_cancel_does_not_try_a_step_again_for_the_sake_of_another_tasks_undo(backend):
+    run = await backend.start("tangles/backing-off-beside-a-charge")
+    await backend.until_at(run)
+    await backend.replay(run)
+    await run.cancel()
+    assert (await backend.until(run, State.CANCELLED)).error is None
+    assert await backend.journal(run) == ["reserve a", "charge", "undo charge"]
+
+
 async def test_a_deploy_that_takes_a_step_out_of_a_handler_does_not_repeat_it(backend):
     run = await backend.start("tangles/handler-removed")
     await backend.until_at(run)

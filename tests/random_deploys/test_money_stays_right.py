@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from flarestep import Keep, State
+from flarestep import Keep, Retry, State
 from tests.random_deploys.shop import WAITING, decline, go
 
 
@@ -224,3 +224,31 @@ async def test_a_shift_shows_when_a_loop_comes_to_its_race_again(shop):
     await shop.run.send_event("go")
     await shop.until(State.BLOCKED)
     assert shop.ledger == ["bob"]
+
+
+@pytest.mark.parametrize("left", ["cut short", "backing off"])
+async def test_a_cancel_reaches_the_undos_beyond_a_plain_step_that_other_code_went_on_without(shop, left):
+    looks = []
+
+    async def look() -> None:
+        looks.append(left)
+        if left == "backing off" and len(looks) == 1:
+            raise ConnectionError
+        if left == "cut short":
+            await shop.hang()
+
+    async def without(ctx):
+        await shop.charge(ctx, "charge", "ann", undo=shop.refund)
+        await go(ctx)
+
+    async def looking(ctx):
+        await ctx.step("look", look, retry=Retry(attempts=2, initial="10m"))
+        await without(ctx)
+
+    await shop.deploy(looking)
+    await shop.until(*WAITING)
+    await shop.deploy(without)
+    await asyncio.sleep(700)
+    await shop.deploy(looking)
+    await shop.run.cancel()
+    assert ((await shop.until(State.CANCELLED)).error, shop.ledger) == (None, ["ann", "refund ann"])

@@ -11,7 +11,7 @@ import asyncio
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from flarestep.core.model._answers import Done
@@ -58,7 +58,7 @@ class Frontier:
         self.branch_bug: Failure | None = None
         """A bug in a branch, which may be why its recorded calls are not being made."""
         self.fingerprints: dict[str, str] | None = None
-        """If set, it collects those of the calls that reach their records."""
+        """Set only in a rehearsal, where it collects those of the calls that reach their records."""
         self.is_clear = self.has_caught_up
         """If so, a call needs no admission."""
         if journal.entries:
@@ -86,6 +86,10 @@ class Frontier:
     @cached_property
     def _pacing(self) -> Pacing:
         return Pacing(self._journal, self._tasks)
+
+    @cached_property
+    def _last_undoable(self) -> int:
+        return max((at for at, entry in enumerate(self._journal.entries.values()) if entry.undoable), default=-1)
 
     def _review(self) -> None:
         if not (self._unreached.marks or self._unchecked):
@@ -193,11 +197,17 @@ class Frontier:
         call.mark = mark
         if self.fingerprints is not None:
             self.fingerprints[mark.key.id] = call.fingerprint
+        elif self._is_overtaken(call, mark):
+            self._journal.overtaken[mark.entry_id] = partial(self.last_resort, after_the_others=True)
         if mark.key.id not in self._places.set_aside:
             call.is_positional = call.is_positional or mark.position < strand.last_reached
             self._unreached.reach(mark, strand, is_guarded=call.weight is not Weight.PLAIN)
         self._unchecked += mark.has_fingerprint(self._journal)
         self._review()
+
+    def _is_overtaken(self, call: Call, mark: Mark) -> bool:
+        is_unfinished = call.weight is Weight.PLAIN and not self._journal.entries[mark.entry_id].done
+        return is_unfinished and mark.position < self._last_undoable
 
     async def _wait_for_verdict(self, call: Call | None, strand: Strand, on_hold: Callable[[], None]) -> Mark | None:
         request = _Request(call, strand, asyncio.get_running_loop().create_future())
@@ -279,9 +289,10 @@ class Frontier:
         if not self.has_caught_up:
             await self._pacing.let_others_replay(depth, lambda: self.has_caught_up)
 
-    def last_resort(self) -> asyncio.Future[None]:
+    def last_resort(self, *, after_the_others: bool = False) -> asyncio.Future[None]:
         """Done once every task has parked, and before any held call is judged. Cancel it if it is no longer needed."""
-        self._pacing.last_resorts.append(resort := asyncio.get_running_loop().create_future())
+        resorts, resort = self._pacing.last_resorts, asyncio.get_running_loop().create_future()
+        resorts.insert(0 if after_the_others else len(resorts), resort)
         self._review()
         return resort
 

@@ -23,7 +23,7 @@ from flarestep.core.model._records import (
 )
 from flarestep.core.model._status import DELAYED_START
 from flarestep.core.ports import Claim, Delivery, Engine, Entry, StepCall, TryAgain, UndoCall, UndoFailed
-from flarestep.core.replay.journal._early import EarlySteps
+from flarestep.core.replay.journal._early import AllParked, EarlySteps
 from flarestep.core.replay.tasks._tasks import Tasks
 from flarestep.core.values._codec import PLAIN, Codec
 from flarestep.core.values._durations import MINUTE
@@ -60,6 +60,8 @@ class Journal:
         """What such a replay would have set aside, by the position of the retry's note."""
         self.replaying: set[asyncio.Future[Any]] = set()
         """Work that stands between a task and calls that it has made before."""
+        self.overtaken: dict[str, AllParked] = {}
+        """The unfinished plain steps that a step with an undo has followed, from admission until they are made."""
         self.explanations: dict[str, str] = {}
         self.can_replay_again = True
         self._made: dict[str, asyncio.Future[Any]] = {}  # an engine takes each name once in an execution
@@ -143,6 +145,7 @@ class Journal:
     def close(self) -> None:
         if self._early is not None:
             self._early.close()
+        self.overtaken.clear()
         self._made = {key: made for key, made in self._made.items() if key.startswith("wait:")}  # for `held_events`
 
     # What is known.
@@ -226,8 +229,9 @@ class Journal:
             if call.undo is not None and key.id in self.entries:
                 call.undo = self._vetted(key, call.undo)
         made = self.engine.do(call)
-        if key.roles and key.has(Role.EARLY) and not made.done():
-            made = self._early_steps().follow(call, made)
+        until = self.overtaken.pop(key.id, None)
+        if (until or (key.roles and key.has(Role.EARLY))) and not made.done():
+            made = self._early_steps().follow(call, made, until)
         return self._note_made(key, made)
 
     def sleep(self, key: StepKey, millis: int) -> asyncio.Future[None]:

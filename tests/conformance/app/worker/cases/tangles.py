@@ -296,6 +296,16 @@ async def parallel_left_by_a_loser(ctx: Context):
     return left[0].cancelled()
 
 
+@workflow("tangles/backing-off-beside-a-charge")
+async def backing_off_beside_a_charge(ctx: Context):
+    async def pay():
+        await ctx.step("wait", gate, "reserve a")
+        await charge(ctx)
+        await checkpoint(ctx)
+
+    await asyncio.gather(ctx.step("reserve", reserve, "a", retry=Retry(attempts=2, initial="1m")), pay())
+
+
 @workflow("tangles/handler-removed")
 async def handler_removed(ctx: Context):
     if await has(ctx, "deploy"):
