@@ -157,6 +157,26 @@ async def failing_step_dropped(ctx):
     await rest(ctx)
 
 
+@workflow("step-added-in-race")
+async def step_added_in_race(ctx):
+    async def work(inner):
+        if NEW:
+            await inner.step("added", look, "added")
+        await charge(inner, "card")
+        await rest(inner)
+
+    await ctx.race("race", {"work": work, "deadline": lambda inner: inner.sleep("deadline", "1h")})
+
+
+@workflow("concurrency-lowered")
+async def concurrency_lowered(ctx):
+    async def bill(inner, month):
+        await charge(inner, month)
+        await inner.sleep("month", "1h")
+
+    await ctx.map("months", bill, [1, 2, 3], concurrency=1 if NEW else 2)
+
+
 @workflow("lone-argument")
 async def lone_argument(ctx):
     receipt = await charge(ctx, 600 if NEW else 500)

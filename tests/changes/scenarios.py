@@ -322,6 +322,29 @@ async def a_cancel_reaches_the_undos_beyond_an_added_step(backend):
 
 
 @scenario
+async def a_cancel_reaches_the_undos_beyond_a_step_that_was_added_to_an_open_race(backend):
+    run = await at_rest(backend, "step-added-in-race", "race/work/go")
+    await backend.deploy(NEW)
+    await run.cancel()
+    assert (await backend.until(run, State.CANCELLED)).error is None
+    assert await money(backend, run) == ["pay card", "refund receipt card"]
+
+
+@scenario
+async def a_cancel_undoes_every_item_that_began_before_the_concurrency_was_lowered(backend):
+    run = await backend.start("concurrency-lowered")
+
+    async def are_both_asleep():
+        return sum(step.kind == "sleep" for step in (await run.history()).steps) == 2
+
+    await eventually(are_both_asleep, lambda: "both items to sleep")
+    await backend.deploy(NEW)
+    await run.cancel()
+    assert (await backend.until(run, State.CANCELLED)).error is None
+    assert sorted(await money(backend, run)) == ["pay 1", "pay 2", "refund receipt 1", "refund receipt 2"]
+
+
+@scenario
 async def a_cancel_after_a_rollback_reaches_the_undos_beyond_a_step_that_was_left_unfinished(backend):
     run = await backend.start("failing-step-dropped")
     await backend.until_noted(run, "try")

@@ -16,7 +16,9 @@ from flarestep.core.calls import _specs
 from flarestep.core.replay.journal._frontier import Frontier
 from tests.random_deploys.checker import complaints_about
 from tests.random_deploys.hosts import HOSTS
+from tests.random_deploys.programs import walk
 from tests.random_deploys.sweep import trials
+from tests.random_deploys.trial import Trial, make_case, play
 
 
 def check(played):
@@ -43,6 +45,20 @@ def test_an_edit_under_a_patch_never_blocks(host):
 def test_an_edit_moves_no_money_wrongly_and_a_block_heals(host, sort, seeds):
     stories = check(trials(range(200, 200 + seeds), host, sort))
     assert any(story.switches for story in stories), "no run blocked, so none was seen to heal"
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_with_no_edit_a_cancel_refunds_every_payment_that_is_not_in_doubt(host):
+    refunds = 0
+    for case in (make_case(seed, "none") for seed in range(100)):
+        story = play(case, HOSTS[host], (Trial.start, Trial.suffer, Trial.cancel, Trial.finish))
+        status, requests = story.statuses["run"], [each for each in story.requests if each.run == "run"]
+        if status.state == "cancelled" and not (status.error and status.error.undo.type == "EffectInDoubt"):
+            undoable = {node.site for node in walk([case.old]) if node.options.get("undo")}
+            paid = {each.purpose for each in requests if each.outcome == "paid" and each.site in undoable}
+            assert paid <= {each.purpose for each in requests if each.outcome == "refunded"}, f"{case}\n{story}"
+            refunds += len(paid)
+    assert refunds >= 10
 
 
 def test_runs_of_the_first_release_end_on_todays_code():

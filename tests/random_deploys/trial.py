@@ -168,6 +168,10 @@ class Trial:
             else:
                 await self._deploy(kill=mishap.what != "deploy")
 
+    async def cancel(self):
+        with suppress(SendError):  # it has ended
+            await self._run("run").cancel()
+
     async def finish(self):
         """Act as an operator would, who meets a block by deploying the other version."""
         story = self.story

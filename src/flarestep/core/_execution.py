@@ -79,7 +79,7 @@ class Execution:
 
     def reach_undos(self) -> None:
         """The engine starts no more steps, since the run is to be undone. Get past any that new code has added."""
-        self._journal.reach_undos()
+        self._journal.undo_search().go_on()
 
     def seal(self) -> set[asyncio.Task[Any]]:
         """Let workflow code start nothing more, then cancel it."""

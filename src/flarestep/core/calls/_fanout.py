@@ -41,7 +41,7 @@ class _FanOut:
         self._results: list[Any] = [_PENDING] * size
         self._failures: dict[int, BaseException] = {}
         self._running: dict[asyncio.Task[Any], Scope] = {}
-        self._next = self._head = 0
+        self._next = self._head = self._owed = 0
         self._granted = size if keep_going else 0
         self._closed = self._is_left_behind = False
         self._slow_head = -1
@@ -54,6 +54,8 @@ class _FanOut:
         self._reach = Strand(self._strand, is_ours=True)
 
     async def run(self) -> list[Any]:
+        if dead_end := self._scope.replay.frontier.dead_end() if self._width < self._size else None:
+            dead_end.add_done_callback(self._owe_items_with_undos)
         try:
             while self._start_items() or self._running or self._needs_ledger():
                 if self._asking is None and self._needs_ledger():
@@ -63,7 +65,7 @@ class _FanOut:
                 if self._is_left_behind:
                     raise asyncio.CancelledError
         finally:
-            for task in [*self._running, self._asking]:
+            for task in [*self._running, self._asking, dead_end]:
                 if task is not None:
                     task.cancel()
         self._scope.join(self._ended, self._strand)
@@ -78,13 +80,22 @@ class _FanOut:
             origin_of(error).records.append(self._ledger.last_key.id)
         raise error
 
+    def _owe_items_with_undos(self, dead_end: asyncio.Future[None]) -> None:
+        """A deploy may have lowered the concurrency, and in a cancelled run no item ends to make room for another."""
+        if not dead_end.cancelled():
+            stem = self._key.branch("").removesuffix("/")
+            scopes = (key.scope for key in self._scope.replay.journal.unknown_undos() if key.scope.startswith(stem))
+            labels = {scope.removeprefix(stem).partition("/")[0] for scope in scopes}
+            self._owed = max((index + 1 for index in range(self._size) if str(index) in labels), default=0)
+            self._moved.set()
+
     def _limit(self) -> int:
         return min(max(self._head + self._width, self._granted), self._size)
 
     def _start_items(self) -> bool:
         scope, limit = self._scope, self._limit()
         first = self._next
-        while self._next < limit and len(self._running) < self._width:
+        while self._next < self._owed or (self._next < limit and len(self._running) < self._width):
             branch = scope.branch(self._key, str(self._next))
             branch.concurrent = branch.is_positional = True
             task = scope.replay.tasks.spawn(branch.perform(partial(self._job, branch, self._next)))

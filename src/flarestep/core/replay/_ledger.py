@@ -42,6 +42,7 @@ class Ledger:
                 self._entries += 1
                 if not self._replay.journal.has(self.last_key):
                     self._replay.before_sealing[self] = self._decide_now
+                self._replay.frontier.may_hide_undos(self.last_key)
                 self._next = self._replay.note(self._lineage, self.last_key, self._make_entry)
             pending = self._next
             entry, at = await read_note(pending)

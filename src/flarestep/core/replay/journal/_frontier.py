@@ -88,8 +88,8 @@ class Frontier:
         return Pacing(self._journal, self._tasks)
 
     @cached_property
-    def _last_undoable(self) -> int:
-        return max((at for at, entry in enumerate(self._journal.entries.values()) if entry.undoable), default=-1)
+    def _undos_ahead(self) -> list[tuple[int, str]]:
+        return [(at, entry_id) for at, (entry_id, entry) in enumerate(self._journal.entries.items()) if entry.undoable]
 
     def _review(self) -> None:
         if not (self._unreached.marks or self._unchecked):
@@ -197,17 +197,13 @@ class Frontier:
         call.mark = mark
         if self.fingerprints is not None:
             self.fingerprints[mark.key.id] = call.fingerprint
-        elif self._is_overtaken(call, mark):
-            self._journal.overtaken[mark.entry_id] = partial(self.last_resort, after_the_others=True)
+        if call.weight is Weight.PLAIN:  # if it is unfinished, other code may have gone on without it
+            self.may_hide_undos(call.key, mark.position)
         if mark.key.id not in self._places.set_aside:
             call.is_positional = call.is_positional or mark.position < strand.last_reached
             self._unreached.reach(mark, strand, is_guarded=call.weight is not Weight.PLAIN)
         self._unchecked += mark.has_fingerprint(self._journal)
         self._review()
-
-    def _is_overtaken(self, call: Call, mark: Mark) -> bool:
-        is_unfinished = call.weight is Weight.PLAIN and not self._journal.entries[mark.entry_id].done
-        return is_unfinished and mark.position < self._last_undoable
 
     async def _wait_for_verdict(self, call: Call | None, strand: Strand, on_hold: Callable[[], None]) -> Mark | None:
         request = _Request(call, strand, asyncio.get_running_loop().create_future())
@@ -295,6 +291,22 @@ class Frontier:
         resorts.insert(0 if after_the_others else len(resorts), resort)
         self._review()
         return resort
+
+    # Reaching the undos of a cancelled run.
+
+    def dead_end(self, position: int = -1) -> asyncio.Future[None] | None:
+        """`UndoSearch.dead_end`, or None if no undo is still to come after this position in the journal."""
+        ahead = self._undos_ahead
+        while ahead and self._journal.has_given_undo(ahead[-1][1]):
+            ahead.pop()
+        if not ahead or ahead[-1][0] < position or self.fingerprints is not None:  # a rehearsal stops short on purpose
+            return None
+        return self._journal.undo_search().dead_end(partial(self.last_resort, after_the_others=True))
+
+    def may_hide_undos(self, step: StepKey, position: int = -1) -> None:
+        """Call it before handing over a step that may be made with no record."""
+        if not self._journal.is_done(step) and (dead_end := self.dead_end(position)) is not None:
+            self._journal.dead_ends[self._journal.stored(step).id] = dead_end
 
     # Questions about the past.
 

@@ -23,7 +23,7 @@ from flarestep.core.model._records import (
 )
 from flarestep.core.model._status import DELAYED_START
 from flarestep.core.ports import Claim, Delivery, Engine, Entry, StepCall, TryAgain, UndoCall, UndoFailed
-from flarestep.core.replay.journal._early import AllParked, EarlySteps
+from flarestep.core.replay.journal._undo_search import UndoSearch
 from flarestep.core.replay.tasks._tasks import Tasks
 from flarestep.core.values._codec import PLAIN, Codec
 from flarestep.core.values._durations import MINUTE
@@ -60,8 +60,8 @@ class Journal:
         """What such a replay would have set aside, by the position of the retry's note."""
         self.replaying: set[asyncio.Future[Any]] = set()
         """Work that stands between a task and calls that it has made before."""
-        self.overtaken: dict[str, AllParked] = {}
-        """The unfinished plain steps that a step with an undo has followed, from admission until they are made."""
+        self.dead_ends: dict[str, asyncio.Future[None]] = {}
+        """For steps that are about to be made and may stand before an undo: when to make each without a record."""
         self.explanations: dict[str, str] = {}
         self.can_replay_again = True
         self._made: dict[str, asyncio.Future[Any]] = {}  # an engine takes each name once in an execution
@@ -70,7 +70,7 @@ class Journal:
         self._times_again: dict[str, int] = {}
         self._disowned: set[str] = set()
         self._waived: set[str] = set()
-        self._early: EarlySteps | None = None
+        self._search: UndoSearch | None = None
         self._has_records = False
         self._let_go = 0
         self._room_at_start = engine.steps_left()
@@ -143,9 +143,8 @@ class Journal:
         return key
 
     def close(self) -> None:
-        if self._early is not None:
-            self._early.close()
-        self.overtaken.clear()
+        if self._search is not None:
+            self._search.close()
         self._made = {key: made for key, made in self._made.items() if key.startswith("wait:")}  # for `held_events`
 
     # What is known.
@@ -229,9 +228,9 @@ class Journal:
             if call.undo is not None and key.id in self.entries:
                 call.undo = self._vetted(key, call.undo)
         made = self.engine.do(call)
-        until = self.overtaken.pop(key.id, None)
-        if (until or (key.roles and key.has(Role.EARLY))) and not made.done():
-            made = self._early_steps().follow(call, made, until)
+        dead_end = self.dead_ends.pop(key.id, None)
+        if (dead_end or (key.roles and key.has(Role.EARLY))) and not made.done():
+            made = self.undo_search().follow(call, made, dead_end)
         return self._note_made(key, made)
 
     def sleep(self, key: StepKey, millis: int) -> asyncio.Future[None]:
@@ -278,12 +277,9 @@ class Journal:
 
     # Undos.
 
-    def _early_steps(self) -> EarlySteps:
-        self._early = self._early or EarlySteps(self._tasks, self.unknown_undos)
-        return self._early
-
-    def reach_undos(self) -> None:
-        self._early_steps().make_unrecorded()
+    def undo_search(self) -> UndoSearch:
+        self._search = self._search or UndoSearch(self._tasks, self.unknown_undos)
+        return self._search
 
     def _vetted(self, key: StepKey, undo: UndoCall) -> UndoCall:
         disowned, waived = self._disowned, self._waived
@@ -307,8 +303,11 @@ class Journal:
             StepKey.from_id(entry_id)
             for entry_id, entry in self.entries.items()
             if entry.undoable and entry_id not in self._waived
-            if entry_id in self._disowned or not self._guarded.get(entry_id, (False, False))[1]
+            if entry_id in self._disowned or not self.has_given_undo(entry_id)
         ]
+
+    def has_given_undo(self, entry_id: str) -> bool:
+        return self._guarded.get(entry_id, (False, False))[1]
 
     def is_superseded(self, stored: StepKey) -> bool:
         return int(stored.detail(Role.AGAIN) or 0) < self._times_again.get(stored.without(Role.AGAIN).id, 0)
