@@ -363,8 +363,7 @@ async def a_cancel_gives_no_undo_other_arguments_than_its_step_had(backend):
     await run.cancel()
     undo = (await backend.until(run, State.CANCELLED)).error.undo
     assert (undo.type, undo.step) == ("UndoMissing", "charge")
-    earlier = [] if backend.is_cloudflare else ["refund receipt hotel"]  # its engine stops at an undo that fails
-    assert await money(backend, run) == ["pay hotel", "pay 500", *earlier]
+    assert await money(backend, run) == ["pay hotel", "pay 500", "refund receipt hotel"]
 
 
 # With no change of code. The deploy only forces a replay in another process.

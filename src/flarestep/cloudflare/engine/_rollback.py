@@ -27,7 +27,7 @@ from flarestep.cloudflare._platform import platform
 from flarestep.cloudflare.engine._attempts import MOST_RETRIES, Attempts, OpenStep
 from flarestep.cloudflare.engine._calls import Calls
 from flarestep.cloudflare.engine._journal import Begun
-from flarestep.core.model._failure import Failure, cancelled_with
+from flarestep.core.model._failure import Failure, cancelled_with, undo_missing
 from flarestep.core.model._records import has_result, write_failure
 from flarestep.core.model._status import State
 from flarestep.core.ports import Engine, Postponed, StepCall, TryAgain, UndoCall, UndoFailed
@@ -37,6 +37,7 @@ from flarestep.core.values._retry_after import MOST_POSTPONEMENTS
 
 _LONGEST_PAUSE = 10 * MINUTE  # a longer delay is spread over several of the engine's attempts
 _SPARE_ATTEMPTS = 200
+_MISSING = undo_missing(None).type
 CATCHING_UP_SECONDS = 300
 
 
@@ -155,34 +156,39 @@ class Rollbacks:
             await self.catch_up()
             self._is_sealed = True
             self._calls.seal()
-        await self._undo(step, output)
+        is_known = await self._undo(step, output)
         if await self.are_forgotten():
             self._known_to_engine.clear()
-        elif step.name not in self._ahead:
+        elif is_known and step.name not in self._ahead:
             return
         journal = self._calls.journal
         since = [name for name in self._handlers if f"step:{name}" not in journal.begun]
         steps = journal.steps() + [Begun("step", name, origin="undoable") for name in since]
         own = [each.name for each in steps].index(step.name)
         older = [each for each in reversed(steps[:own]) if each.origin != "plain"]
-        if _undo_of(step) and all(each.name in self._known_to_engine for each in older if each.origin == "undoable"):
+        if is_known and all(each.name in self._known_to_engine for each in older if each.origin == "undoable"):
             return
-        await self._undo_the_rest(steps[own], older)
+        await self._undo_the_rest([] if is_known else [steps[own]], older)
 
-    async def _undo(self, step: OpenStep, output: str | None = None) -> None:
-        if (undo := _undo_of(step)) is not None:
-            own = self._undos.setdefault(step.name, _Undo(step, self._calls))
+    async def _undo(self, step: OpenStep | None, output: str | None = None) -> bool:
+        """False if the code has given no undo for it, or one with other arguments than the step had."""
+        if step is None or (undo := _undo_of(step)) is None:
+            return False
+        own = self._undos.setdefault(step.name, _Undo(step, self._calls))
+        try:
             await asyncio.Task(own.attempt(undo, output), loop=self._calls.loop, context=step.context.copy())
+        except UndoFailed as failed:
+            if failed.failure.type == _MISSING:
+                return False
+            raise
+        return True
 
-    async def _undo_the_rest(self, own: Begun, older: list[Begun]) -> None:
+    async def _undo_the_rest(self, unknown: list[Begun], older: list[Begun]) -> None:
         """It always ends in an error, which is the only way to keep the engine from going on to the same steps."""
         for begun in older:
-            if (step := self._steps.get(begun.name)) is not None:
-                await self._undo(step)
-        known = {name for name, step in self._steps.items() if _undo_of(step)}
-        unknown = [
-            each for each in (own, *older) if each.name not in known and (each is own or each.origin == "undoable")
-        ]
+            step = self._steps.get(begun.name)
+            if not await self._undo(step) and (begun.origin == "undoable" or (step and _undo_of(step))):
+                unknown.append(begun)
         if missing := [each.name for each in unknown if await self._may_have_acted(each)]:
             raise UndoFailed(_lacking(missing))
         raise UndoFailed(Failure(ALL_UNDONE, "This handler has run the remaining undos itself, and none has failed."))
@@ -205,4 +211,4 @@ def _undo_of(step: OpenStep) -> UndoCall | None:
 def _lacking(steps: list[str]) -> Failure:
     listed = ", ".join(f'"{step}"' for step in steps[:20]) + f" and {len(steps) - 20} more" * (len(steps) > 20)
     message = f"The code has no undo for {listed}, or did not reach it. Undo that by hand. Every other undo has run."
-    return Failure("UndoMissing", message, steps[0])
+    return Failure(_MISSING, message, steps[0])
