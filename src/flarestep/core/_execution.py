@@ -78,7 +78,7 @@ class Execution:
         return self._tasks.spawn(intercepted())
 
     def reach_undos(self) -> None:
-        """The engine starts no more steps, since the run is to be undone. Get past any that new code has added."""
+        """The engine starts no more steps, since the run is to be undone. Get past what a deploy has put in the way."""
         self._journal.undo_search().go_on()
 
     def seal(self) -> set[asyncio.Task[Any]]:

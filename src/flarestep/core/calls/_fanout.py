@@ -54,7 +54,8 @@ class _FanOut:
         self._reach = Strand(self._strand, is_ours=True)
 
     async def run(self) -> list[Any]:
-        if dead_end := self._scope.replay.frontier.dead_end() if self._width < self._size else None:
+        dead_end = self._scope.replay.frontier.dead_end() if self._width < self._size else None
+        if dead_end is not None:
             dead_end.add_done_callback(self._owe_items_with_undos)
         try:
             while self._start_items() or self._running or self._needs_ledger():

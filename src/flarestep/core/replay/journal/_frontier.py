@@ -87,10 +87,6 @@ class Frontier:
     def _pacing(self) -> Pacing:
         return Pacing(self._journal, self._tasks)
 
-    @cached_property
-    def _undos_ahead(self) -> list[tuple[int, str]]:
-        return [(at, entry_id) for at, (entry_id, entry) in enumerate(self._journal.entries.items()) if entry.undoable]
-
     def _review(self) -> None:
         if not (self._unreached.marks or self._unchecked):
             self.has_caught_up = True
@@ -296,10 +292,8 @@ class Frontier:
 
     def dead_end(self, position: int = -1) -> asyncio.Future[None] | None:
         """`UndoSearch.dead_end`, or None if no undo is still to come after this position in the journal."""
-        ahead = self._undos_ahead
-        while ahead and self._journal.has_given_undo(ahead[-1][1]):
-            ahead.pop()
-        if not ahead or ahead[-1][0] < position or self.fingerprints is not None:  # a rehearsal stops short on purpose
+        is_rehearsal = self.fingerprints is not None  # which stops short on purpose
+        if is_rehearsal or not (self._marks and self._unreached.has_undo_from(position)):
             return None
         return self._journal.undo_search().dead_end(partial(self.last_resort, after_the_others=True))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from functools import cached_property
 
 from flarestep.core.model._keys import StepKey, are_side_by_side, fork_of
 from flarestep.core.model._status import DELAYED_START
@@ -25,6 +26,17 @@ class Unreached:
         self.marks = {mark.key.id: mark for mark in marks if mark.key.text != DELAYED_START}
         self.entered: set[str] = set()
         """The scopes that this replay has begun."""
+
+    @cached_property
+    def _undoable(self) -> list[tuple[int, str]]:
+        return [(at, entry_id) for at, (entry_id, entry) in enumerate(self._journal.entries.items()) if entry.undoable]
+
+    def has_undo_from(self, position: int) -> bool:
+        """Whether the engine has yet to be given the undo of a step at this position or later."""
+        left = self._undoable
+        while left and self._journal.has_given_undo(left[-1][1]):
+            left.pop()
+        return bool(left) and left[-1][0] >= position
 
     def reach(self, mark: Mark, strand: Strand, *, is_guarded: bool) -> None:
         self.marks.pop(mark.key.id, None)
