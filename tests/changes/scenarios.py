@@ -41,6 +41,13 @@ async def roll_back(backend, run):
             await run.resume()
 
 
+async def money_after_a_whole_cancel(backend, run, release):
+    await backend.deploy(release)
+    await run.cancel()
+    assert (await backend.until(run, State.CANCELLED)).error is None
+    return await money(backend, run)
+
+
 async def finish(run, event=None):
     await run.send_event("go", event)
     await eventually(lambda: _is_unblocked(run), lambda: "the run to heal")
@@ -315,19 +322,15 @@ async def an_answer_that_does_not_apply_is_refused_and_cancel_undoes_what_it_can
 @scenario
 async def a_cancel_reaches_the_undos_beyond_an_added_step(backend):
     run = await at_rest(backend, "plain-steps-edited")
-    await backend.deploy(NEW)
-    await run.cancel()
-    assert (await backend.until(run, State.CANCELLED)).error is None
-    assert await money(backend, run) == ["pay card", "refund receipt card"]
+    lines = await money_after_a_whole_cancel(backend, run, NEW)
+    assert lines == ["pay card", "refund receipt card"]
 
 
 @scenario
 async def a_cancel_reaches_the_undos_beyond_a_step_that_was_added_to_an_open_race(backend):
     run = await at_rest(backend, "step-added-in-race", "race/work/go")
-    await backend.deploy(NEW)
-    await run.cancel()
-    assert (await backend.until(run, State.CANCELLED)).error is None
-    assert await money(backend, run) == ["pay card", "refund receipt card"]
+    lines = await money_after_a_whole_cancel(backend, run, NEW)
+    assert lines == ["pay card", "refund receipt card"]
 
 
 @scenario
@@ -338,10 +341,8 @@ async def a_cancel_undoes_every_item_that_began_before_the_concurrency_was_lower
         return sum(step.kind == "sleep" for step in (await run.history()).steps) == 2
 
     await eventually(are_both_asleep, lambda: "both items to sleep")
-    await backend.deploy(NEW)
-    await run.cancel()
-    assert (await backend.until(run, State.CANCELLED)).error is None
-    assert sorted(await money(backend, run)) == ["pay 1", "pay 2", "refund receipt 1", "refund receipt 2"]
+    lines = await money_after_a_whole_cancel(backend, run, NEW)
+    assert sorted(lines) == ["pay 1", "pay 2", "refund receipt 1", "refund receipt 2"]
 
 
 @scenario
@@ -350,10 +351,8 @@ async def a_cancel_after_a_rollback_reaches_the_undos_beyond_a_step_that_was_lef
     await backend.until_noted(run, "try")
     await deploy_and_wake(backend, run)
     await backend.until_at(run)
-    await backend.deploy(OLD)
-    await run.cancel()
-    assert (await backend.until(run, State.CANCELLED)).error is None
-    assert await money(backend, run) == ["pay card", "refund receipt card"]
+    lines = await money_after_a_whole_cancel(backend, run, OLD)
+    assert lines == ["pay card", "refund receipt card"]
 
 
 @scenario

@@ -124,7 +124,7 @@ async def bills_of(backend, run):
     ],
 )
 async def test_a_retry_does_not_bill_for_the_whole_after_a_part_unless_it_is_told_to(backend, how, answer, bills):
-    run = await backend.start("tangles/bill-the-rest", {"items": "abc", "bills": how})
+    run = await backend.start("tangles/bill-the-rest", how)
     (hold,) = (await backend.until(run, State.BLOCKED)).holds
     assert (hold.step, hold.state) == ("bill", "arguments")
     await run.resolve("bill", answer)

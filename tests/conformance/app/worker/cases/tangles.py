@@ -235,19 +235,19 @@ async def reserve(item: str) -> None:
 
 
 @workflow("tangles/bill-the-rest", run_retry=QUICK)
-async def bill_the_rest(ctx: Context, job: dict):
+async def bill_the_rest(ctx: Context, how: str):
     """It goes on past an item that fails, bills for the others, and only then fails."""
     reserved, errors = "", []
-    for item in job["items"]:
+    for item in "abc":
         try:
             await ctx.step("reserve", reserve, item, retry=ONCE)
         except StepFailedError as error:
             errors.append(error)
             continue
         reserved += item
-        if job["bills"] == "at once":
+        if how == "at once":
             await ctx.step("bill", note, f"bill {item}", side_effect=True)
-    for part in {"together": [reserved], "with a fee": [reserved, "fee"], "afterwards": reserved}.get(job["bills"], ()):
+    for part in {"together": [reserved], "with a fee": [reserved, "fee"], "afterwards": reserved}.get(how, ()):
         await ctx.step("bill", note, f"bill {part}", side_effect=True)
     if errors:
         raise errors[0]
