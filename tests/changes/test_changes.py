@@ -12,7 +12,7 @@ async def test_on_the_fake(name, tmp_path, monkeypatch):
         await SCENARIOS[name](backend)
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "redis"])
+@pytest.mark.parametrize("kind", ["sqlite", "redis", "postgres"])
 @pytest.mark.parametrize("name", SCENARIOS | SELF_HOSTED_ONLY)
 async def test_self_hosted(name, kind, store_url, tmp_path):
     async with SelfHosted.open(store_url(kind), tmp_path) as backend:
