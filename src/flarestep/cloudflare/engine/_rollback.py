@@ -210,5 +210,5 @@ def _undo_of(step: OpenStep) -> UndoCall | None:
 
 def _lacking(steps: list[str]) -> Failure:
     listed = ", ".join(f'"{step}"' for step in steps[:20]) + f" and {len(steps) - 20} more" * (len(steps) > 20)
-    message = f"The code has no undo for {listed}, or did not reach it. Undo that by hand. Every other undo has run."
-    return Failure(_MISSING, message, steps[0])
+    cause = f"The code has no undo for {listed}, or did not reach it with the same arguments."
+    return Failure(_MISSING, f"{cause} Undo that by hand. Every other undo has run.", steps[0])
