@@ -20,6 +20,7 @@ from flarestep import (
     workflow,
 )
 from flarestep.client.cloudflare._closing import is_errand_id
+from flarestep.cloudflare._subscription import Reading
 from flarestep.core.define._awaited import awaited_types, computes_a_type
 from flarestep.testing import FakeWorkflowBinding
 from flarestep.testing.fake._instance import FakeInstance
@@ -54,6 +55,14 @@ async def bare(ctx: Context) -> None:
     await ctx.step("ship", ctx.env.shop.ship)
 
 
+@workflow("packing")
+async def packing(ctx: Context) -> None:
+    await ctx.step("charge", ctx.env.shop.charge, side_effect=True)
+    await ctx.step("ship", ctx.env.shop.ship)
+    if not await ctx.wait_for_event("packed", bool, timeout="1d"):
+        raise NonRetryableError("The parcel is torn.")
+
+
 @workflow("timed")
 async def timed(ctx: Context) -> None:
     async def sleeping():
@@ -77,7 +86,7 @@ async def limited(ctx: Context) -> None:
 
 
 def serving(shop, **options):
-    return FakeWorkflowBinding(Registry([order, bare, timed, limited]), env={"shop": shop}, **options)
+    return FakeWorkflowBinding(Registry([order, bare, packing, timed, limited]), env={"shop": shop}, **options)
 
 
 @pytest.fixture(autouse=True)
@@ -166,6 +175,33 @@ async def test_a_run_with_no_step_to_spare_fails_and_says_why_it_cannot_be_retri
         with pytest.raises(SendError, match=r"no step to spare.*restart\(\)") as raised:
             await (await failed(fake)).retry()
         assert not raised.value.retryable
+
+
+@pytest.mark.parametrize("fails_again", [False, True])
+async def test_a_retry_that_another_overtakes_is_never_told_to_start_afresh(monkeypatch, fails_again):
+    """The other one lands between the look at the run's status and the reading of its log."""
+    async with serving(shop := Shop()) as fake:
+        run = await fake.client.dispatch(packing)
+        await fake.settle()
+        read = Reading.read
+
+        async def read_after_another_retry(*arguments, **options):
+            monkeypatch.undo()
+            shop.is_open = True
+            await run.retry()
+            await read(*arguments, **options)
+            if fails_again:
+                await run.send_event("packed", False)
+                await fake.settle()
+
+        monkeypatch.setattr(Reading, "read", read_after_another_retry)
+        if fails_again:
+            await run.retry()
+        else:
+            with pytest.raises(SendError, match="has not failed"):
+                await run.retry()
+        await fake.settle()
+        assert shop.calls == ["charge", "ship"]
 
 
 async def test_a_retry_that_cloudflare_drops_can_be_asked_for_again(monkeypatch):

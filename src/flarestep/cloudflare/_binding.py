@@ -218,10 +218,12 @@ class BindingAdapter(InstanceAdapter):
             with suppress(platform.PlatformError, ValueError, TimeoutError):
                 if facts["status"] != "queued" or await has_started(instance):
                     await reading.read(instance, every_step=every_step, wait_seconds=wait_seconds * (not finished))
-            if not finished:
+            if not (finished and reading.is_certain):
                 facts = await _read_status(await self._instance(run) if wait_seconds else instance)
-                if State.read(facts["status"]) in (State.FAILED, State.CANCELLED) and not reading.is_certain:
-                    # It has ended since its log was read, and only the log may say that an undo failed.
+                state = State.read(facts["status"])
+                # It has ended since its log was read, and only the log may say that an undo failed.
+                is_log_behind = not finished and state in (State.FAILED, State.CANCELLED) and not reading.is_certain
+                if is_log_behind or (finished and not state.finished):  # or it has been retried meanwhile
                     return await self._look(run, every_step=every_step)
         facts["queued"] = reading.started_at
         found = await self._describe(run, facts, reading.log, reading.params, complete=reading.complete)

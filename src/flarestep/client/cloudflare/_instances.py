@@ -64,6 +64,10 @@ class Instance(NamedTuple):
         return None if self.log is None else self.log.retry_point
 
     @property
+    def shows_whole_history(self) -> bool:
+        return self.history.complete and self.is_certain
+
+    @property
     def blocked_in(self) -> set[str]:
         """The names of the waits and sleeps that stand for its blocking holds."""
         waiting = (step.name for step in self.history.steps if step.state == "waiting")
@@ -297,7 +301,7 @@ class InstanceAdapter(ABC):
 
         An *errand* does: an instance whose id follows from the failure, so that Cloudflare starts it only once.
         """
-        if instance.retry_point is None and instance.status.state is State.FAILED and not instance.history.complete:
+        if instance.retry_point is None and instance.status.state is State.FAILED and not instance.shows_whole_history:
             instance = await self._look(run, every_step=True)  # to tell why
         point, target = retry_point_of(run, instance), run._replace(workflow=instance.status.workflow)
         params = dumps({"name": "@retry", "payload": [*target, point]})  # which no version takes for a workflow's
@@ -343,10 +347,10 @@ def retry_point_of(run: RunAddress, instance: Instance) -> str:
         raise has_not_failed(run)
     if instance.retry_point is not None and (status.error is None or status.error.undo is None):
         return instance.retry_point
+    if not (instance.is_undoing or instance.shows_whole_history):
+        raise SendError(f"Cloudflare has not shown the history of {run}, which a retry needs.", retryable=True)
     if instance.is_undoing or any(step.undoable for step in instance.history.steps):
         raise has_been_undone(run)
-    if not instance.history.complete:
-        raise SendError(f"Cloudflare has not shown the history of {run}, which a retry needs.", retryable=True)
     raise conflict(
         f"The {run} has left no place to go on from. It failed under the previous version of flarestep, with no step "
         "to spare, or outside its workflow's code. Use restart(), or dispatch a new run."
@@ -360,5 +364,5 @@ def _check_restartable(run: RunAddress, instance: Instance) -> None:
     if instance.began_in_version_1 and any(StepKey.parse(s.name).role in _CHILD_ROLES for s in instance.history.steps):
         raise would_repeat_effects(run, "has started a child under the previous version of flarestep")
     is_still = instance.status.state.finished or instance.word == "paused"
-    if not (is_still and instance.history.complete and instance.is_certain):
+    if not (is_still and instance.shows_whole_history):
         raise would_repeat_effects(run, "may have begun a side effect")
