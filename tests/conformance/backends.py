@@ -5,7 +5,7 @@ import time
 import uuid
 from contextlib import asynccontextmanager, suppress
 from types import SimpleNamespace
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 import httpx
 from cases import journal, registry
@@ -36,6 +36,7 @@ async def eventually(probe, what):
 
 class Backend:
     is_cloudflare = False
+    resume_cuts_a_retry_delay = False
 
     def __init__(self, client, env=None):
         self.client, self.env, self.runs = client, env, []
@@ -199,6 +200,8 @@ class Worker(Backend):
         ):
             backend = cls(client)
             backend.http, backend.server = http, server
+            # The local engine stores a second in place of the delay that a function gives, and a replay goes by that.
+            backend.resume_cuts_a_retry_delay = urlsplit(url).hostname in ("localhost", "127.0.0.1")
             yield backend
 
     @property

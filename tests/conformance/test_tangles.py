@@ -152,9 +152,11 @@ async def test_a_cancel_does_not_try_a_step_again_for_the_sake_of_another_tasks_
     run = await backend.start("tangles/backing-off-beside-a-charge")
     await backend.until_at(run)
     await backend.replay(run)
+    early = ["reserve a"] * backend.resume_cuts_a_retry_delay
+    await backend.until_noted(run, "reserve a", 1 + len(early))
     await run.cancel()
     assert (await backend.until(run, State.CANCELLED)).error is None
-    assert await backend.journal(run) == ["reserve a", "charge", "undo charge"]
+    assert await backend.journal(run) == ["reserve a", "charge", *early, "undo charge"]
 
 
 async def test_a_deploy_that_takes_a_step_out_of_a_handler_does_not_repeat_it(backend):

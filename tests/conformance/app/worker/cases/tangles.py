@@ -303,7 +303,11 @@ async def backing_off_beside_a_charge(ctx: Context):
         await charge(ctx)
         await checkpoint(ctx)
 
-    await asyncio.gather(ctx.step("reserve", reserve, "a", retry=Retry(attempts=2, initial="1m")), pay())
+    async def unreachable() -> None:
+        await note("reserve a")
+        raise ConnectionError
+
+    await asyncio.gather(ctx.step("reserve", unreachable, retry=Retry(attempts=3, initial="1h")), pay())
 
 
 @workflow("tangles/handler-removed")
