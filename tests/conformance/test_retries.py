@@ -57,6 +57,19 @@ async def test_retries_that_race_come_to_one(backend):
     assert [lines.count("charge"), lines.count("receipt"), lines.count("thank"), len(shipments(lines))] == [1, 1, 1, 2]
 
 
+async def test_restarts_of_a_failed_run_that_race_charge_once(backend):
+    run = await backend.start("retries/stuck-before-a-charge", "failed")
+    await backend.until(run, State.FAILED)
+    await backend.write(run, "repaired")
+    outcomes = await asyncio.gather(*(run.restart() for _ in range(3)), return_exceptions=True)
+    assert None in outcomes
+    assert all(outcome is None or outcome.status_code == 409 for outcome in outcomes), outcomes
+    await backend.until_at(run)
+    await run.send_event("go")
+    await run.result(timeout=PATIENCE)
+    assert (await backend.journal(run)).count("charge") == 1
+
+
 async def test_a_cancel_after_a_retry_undoes_the_step_that_has_now_succeeded(backend):
     run = await fail_beside_effects(backend)
     await repair(backend, run)

@@ -19,7 +19,7 @@ from flarestep import (
     pipeline,
     workflow,
 )
-from flarestep.client.cloudflare._closing import is_errand_id
+from flarestep.client.cloudflare._errands import is_errand_id
 from flarestep.cloudflare._subscription import Reading
 from flarestep.core.define._awaited import awaited_types, computes_a_type
 from flarestep.testing import FakeWorkflowBinding

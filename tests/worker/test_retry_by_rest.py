@@ -1,10 +1,13 @@
-"""`retry()` on workerd, with every request about the run going through the REST adapter."""
+"""`retry()` and `restart()` on workerd, with every request about the run going through the REST adapter."""
+
+import asyncio
 
 import pytest
 
+from flarestep import SendError, State
 from flarestep.histories._snapshots import Snapshot
 from flarestep.histories._verdicts import check
-from tests.client.test_rest_on_workerd import api, connect, rest  # noqa: F401
+from tests.client.test_rest_on_workerd import api, cloudflare_name, connect, rest  # noqa: F401
 from tests.conformance import test_failures, test_retries
 from tests.conformance.backends import registry
 
@@ -45,5 +48,45 @@ async def test_a_listing_leaves_out_the_instance_that_carried_a_retry_out(rest, 
     async with connect(api, workflow="conformance") as client:
         listed = [status.instance_id for status in (await client.page(limit=5)).runs]
     assert (await run.status()).instance_id in listed
-    assert errand.startswith("flarestep-retry-")
+    assert errand.startswith("flarestep-errand-")
     assert errand not in listed
+
+
+@pytest.mark.parametrize(
+    ("state", "slow", "quick"),
+    [
+        ("failed", "restart", "retry"),
+        ("failed", "restart", "restart"),
+        ("failed", "retry", "restart"),
+        ("complete", "restart", "restart"),
+        ("waiting", "restart", "restart"),
+    ],
+)
+async def test_a_request_that_is_slow_to_arrive_repeats_no_charge_made_meanwhile(rest, api, state, slow, quick):  # noqa: F811
+    run = await rest.start("retries/stuck-before-a-charge", state)
+    await rest.until(run, State(state))
+    await rest.write(run, "repaired")
+    has_decided, is_overtaken = asyncio.Event(), asyncio.Event()
+    async with connect(api, workflow=cloudflare_name) as client:
+        request = client.adapter._request
+
+        async def held_up(method, path, **options):
+            if method != "GET" and "pause" not in options["body"]:
+                has_decided.set()
+                await is_overtaken.wait()
+            return await request(method, path, **options)
+
+        client.adapter._request = held_up
+        late = asyncio.create_task(getattr(client.get(run.workflow, run.id), slow)())
+        await has_decided.wait()
+        await getattr(run, quick)()
+        await rest.until_noted(run, "charge")
+        await rest.until_at(run)
+        is_overtaken.set()
+        if slow == quick and state == "failed":  # the two are taken for one
+            await late
+        else:
+            with pytest.raises(SendError, match="Another caller has"):
+                await late
+    await rest.finish(run)
+    assert (await rest.journal(run)).count("charge") == 1

@@ -181,6 +181,9 @@ class BindingAdapter(InstanceAdapter):
             raise result
         return result
 
+    async def restart_instance(self, run: RunAddress) -> None:
+        await self._change(run, "restart")
+
     async def restart_from(self, run: RunAddress, sleep: str) -> None:
         with _translated(run):
             await (await self._instance(run)).restart(

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from flarestep.client.cloudflare._closing import is_errand_id
+from flarestep.client.cloudflare._errands import Errand, is_errand_id
 from flarestep.client.cloudflare._marks import SUPERSEDED
 from flarestep.client.cloudflare._wording import TERMINATED, discards_steps, is_cpu_limit, may_be_fatal, refusal_in
 from flarestep.cloudflare._binding import BindingAdapter
@@ -31,7 +31,7 @@ from flarestep.core.replay._interceptor import Outcome
 from flarestep.core.replay._logging import LOGGER
 from flarestep.core.replay._services import Services
 from flarestep.core.values._durations import MINUTE, SECOND
-from flarestep.core.values._errors import InvalidInputError, NotFoundError
+from flarestep.core.values._errors import InvalidInputError, NotFoundError, WorkflowError
 from flarestep.core.values._json import dumps, loads, protect_output
 from flarestep.core.values._names import digest
 from flarestep.core.values._sealed import is_sealed
@@ -58,10 +58,7 @@ class _Runner(Configured):
     async def run(self, event: Any, step: Any) -> Any:
         show_logs()
         if is_errand_id(platform.member(event, "instanceId")):
-            from flarestep.cloudflare._errand import run_errand
-
-            refusal = await run_errand(self._adapter(), read_member(event, "payload"))
-            return platform.parse_json(protect_output(dumps(refusal)))
+            return await self._run_errand(Errand.read(read_member(event, "payload")))
         try:
             envelope, journal = await self._open(event, step)
         except InvalidInputError as error:
@@ -79,6 +76,15 @@ class _Runner(Configured):
             raise
         finally:
             calls.close()
+
+    async def _run_errand(self, errand: Errand) -> Any:
+        from flarestep.cloudflare._errand import run_errand
+
+        try:
+            report = await run_errand(self._adapter(), errand)
+        except WorkflowError as error:
+            return await _fail(Failure.capture(error), None)
+        return platform.parse_json(protect_output(dumps(list(report))))
 
     async def _open(self, event: Any, step: Any) -> tuple[Envelope, Journal]:
         try:

@@ -16,7 +16,6 @@ import re
 from collections.abc import Container
 
 from flarestep.core.model._keys import Role, StepKey
-from flarestep.core.values._names import digest
 
 HANDOVER = StepKey.of_run(Role.HANDOVER).text
 _NOTE = f"@{Role.RETRY}-"
@@ -24,7 +23,6 @@ _POINT = "@failed-"
 _UNREAD = "@unread"
 UNDOS = "@undos-"
 _TOOK = re.compile(r"(.+)@took(\d+)", re.DOTALL)
-_ERRAND_ID = re.compile(r"flarestep-retry-[0-9a-f]{32}-\d+")
 
 
 def note_and_point(nonce: str) -> tuple[str, str]:
@@ -68,12 +66,3 @@ def rest_of_sleep(sleep: str, retries: int) -> str:
 
 def is_closing_mark(name: str) -> bool:
     return name.startswith((_UNREAD, UNDOS, _NOTE, _POINT)) or name == HANDOVER
-
-
-def errand_id(instance_id: str, point: str, number: int) -> str:
-    """That of the instance which carries a retry out. No run has such an id, since theirs begin with `wf_`."""
-    return f"flarestep-retry-{digest(instance_id, point)}-{number}"
-
-
-def is_errand_id(instance_id: str) -> bool:
-    return _ERRAND_ID.fullmatch(instance_id) is not None

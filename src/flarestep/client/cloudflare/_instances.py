@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import count
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
-from flarestep.client.cloudflare._closing import errand_id
+from flarestep.client.cloudflare._errands import Errand, Report, Task, overtaken
 from flarestep.client.cloudflare._marks import ALL_UNDONE, SUPERSEDED, steps_used_at
 from flarestep.client.cloudflare._step_log import StepLog
 from flarestep.client.cloudflare._wording import ROLLBACK_MISSING
@@ -62,6 +62,10 @@ class Instance(NamedTuple):
     @property
     def retry_point(self) -> str | None:
         return None if self.log is None else self.log.retry_point
+
+    @property
+    def is_still(self) -> bool:
+        return self.status.state.finished or self.word == "paused"
 
     @property
     def shows_whole_history(self) -> bool:
@@ -224,17 +228,17 @@ class InstanceAdapter(ABC):
     async def control(self, run: RunAddress, action: Action) -> None:
         await self.control_instance(run, action, await self._look(run))
 
-    async def control_instance(self, run: RunAddress, action: Action, instance: Instance) -> None:
-        state = instance.status.state
-        if action is Action.RETRY:
-            return await self._retry(run, instance)
+    async def control_instance(self, run: RunAddress, action: Action, instance: Instance) -> bool:
+        """True if it has itself restarted the instance, which a coordinator has yet to hear. An errand tells it."""
         if action in (Action.RESTART, Action.RESTART_REPEATING_EFFECTS):
-            if instance.is_undoing and not state.finished:
-                raise conflict(f"The {run} is being undone, and a restart would cut that short. Wait until it ends.")
-            return await (self._restart(run, instance) if action is Action.RESTART else self._change(run, "restart"))
+            return await self._restart(run, instance, may_repeat_effects=action is Action.RESTART_REPEATING_EFFECTS)
+        await (self._retry(run, instance) if action is Action.RETRY else self._steer(run, action, instance))
+        return False
+
+    async def _steer(self, run: RunAddress, action: Action, instance: Instance) -> None:
         if action is Action.CANCEL and instance.needs_no_cancel:
             return None
-        if state.finished or instance.is_undoing:
+        if instance.status.state.finished or instance.is_undoing:
             raise has_ended(run, "be cancelled" if action is Action.CANCEL else f"be {action}d")
         if action is Action.CANCEL:
             await self._check_undos_can_run(run, instance)
@@ -297,42 +301,62 @@ class InstanceAdapter(ABC):
         return instance
 
     async def _retry(self, run: RunAddress, instance: Instance) -> None:
-        """No client restarts the instance itself, since two restarts at once can make the engine erase every step.
-
-        An *errand* does: an instance whose id follows from the failure, so that Cloudflare starts it only once.
-        """
         if instance.retry_point is None and instance.status.state is State.FAILED and not instance.shows_whole_history:
             instance = await self._look(run, every_step=True)  # to tell why
-        point, target = retry_point_of(run, instance), run._replace(workflow=instance.status.workflow)
-        params = dumps({"name": "@retry", "payload": [*target, point]})  # which no version takes for a workflow's
-        for number in count(1):  # the next is needed only if this one has come to grief
-            errand = run._replace(instance_id=errand_id(run.instance_id, point, number))
-            is_new = await self._create_errand(errand, params)
-            status = (await self._await_change(errand, instance._replace(word="queued"), *_UNDER_WAY)).status
-            if status.state is State.COMPLETE:
-                if (refusal := loads(status.output_json or "null")) is not None:
-                    raise conflict(refusal)
-                return
-            if not status.state.finished:
-                message = f"The retry of {run} is queued, and takes effect once Cloudflare has a slot for it."
-                raise SendError(f"{message} Asking again is safe.", retryable=True)
-            if is_new:
-                raise SendError(f"Cloudflare could not retry {run}: {status.error}. Try again.", retryable=True)
+        check_retryable(run, instance)
+        await self._send_errand(run, "retry", instance)
 
-    async def _restart(self, run: RunAddress, instance: Instance) -> None:
-        # A live run is paused first, or an effect could begin between the look at its history and the restart.
+    async def _restart(self, run: RunAddress, instance: Instance, *, may_repeat_effects: bool) -> bool:
+        if instance.is_undoing and not instance.status.state.finished:
+            raise conflict(f"The {run} is being undone, and a restart would cut that short. Wait until it ends.")
+        if not may_repeat_effects:
+            seen = await self._halt_for_restart(run, instance)
+            if seen.log is not None and seen.log.worker_runs_errands:
+                await self._send_errand(run, "restart", seen)
+                return False
+        await self._change(run, "restart")
+        return True
+
+    async def _halt_for_restart(self, run: RunAddress, instance: Instance) -> Instance:
+        """A live run is paused first, or an effect could begin between the look at its history and the restart."""
         pausing = not instance.status.state.finished and instance.word not in ("paused", "waitingForPause")
         if pausing:
             await self._pause(run, instance)
         try:
-            await self._await_change(run, instance, "queued", "running", "waiting", "waitingForPause")
-            _check_restartable(run, await self._look(run, every_step=True))
+            halted = await self._await_change(run, instance, "queued", "running", "waiting", "waitingForPause")
+            seen = await self._look(run, every_step=True)
+            if halted.is_still and not seen.is_still:
+                raise overtaken(run, "restart")
+            check_restartable(run, seen)
         except WorkflowError:
             if pausing:
                 with suppress(WorkflowError):  # the run may have ended instead, and the first error says more
                     await self._change(run, "resume")
             raise
-        await self._change(run, "restart")
+        return seen
+
+    async def _send_errand(self, run: RunAddress, task: Task, instance: Instance) -> None:
+        errand = Errand(task, instance.status.workflow, run.instance_id, instance.retry_point)
+        for number in count(1):
+            address = run._replace(instance_id=errand.id(number))
+            is_own = await self._create_errand(address, errand.params_json)
+            status = (await self._await_change(address, instance._replace(word="queued"), *_UNDER_WAY)).status
+            if not status.state.finished:
+                message = f"The {task} of {run} is queued, and takes effect once Cloudflare has a slot for it."
+                raise SendError(f"{message} Asking again is safe.", retryable=True)
+            report = Report(*loads(status.output_json or "")) if status.state is State.COMPLETE else None
+            if is_own:
+                if report is None:
+                    message = f"Cloudflare could not {task} {run}: {status.error}"
+                    raise SendError(f"{message} Check its status, and try again.", retryable=True)
+                if report.refusal is not None:
+                    raise conflict(report.refusal)
+                return
+            if errand.retry_point is not None and report is not None and report.refusal is None:
+                # A failure is left behind only once, so that errand has answered every request about it.
+                if report.task != task:
+                    raise overtaken(run, task)
+                return
 
 
 def _lacks_keys() -> SealedError:
@@ -341,12 +365,12 @@ def _lacks_keys() -> SealedError:
     )
 
 
-def retry_point_of(run: RunAddress, instance: Instance) -> str:
+def check_retryable(run: RunAddress, instance: Instance) -> None:
     status = instance.status
     if status.state is not State.FAILED:
         raise has_not_failed(run)
     if instance.retry_point is not None and (status.error is None or status.error.undo is None):
-        return instance.retry_point
+        return
     if not (instance.is_undoing or instance.shows_whole_history):
         raise SendError(f"Cloudflare has not shown the history of {run}, which a retry needs.", retryable=True)
     if instance.is_undoing or any(step.undoable for step in instance.history.steps):
@@ -357,12 +381,11 @@ def retry_point_of(run: RunAddress, instance: Instance) -> str:
     )
 
 
-def _check_restartable(run: RunAddress, instance: Instance) -> None:
+def check_restartable(run: RunAddress, instance: Instance) -> None:
     if any(step.side_effect for step in instance.history.steps):
         raise would_repeat_effects(run)
     # A restart erases the signs that the ids of its children were made without a salt.
     if instance.began_in_version_1 and any(StepKey.parse(s.name).role in _CHILD_ROLES for s in instance.history.steps):
         raise would_repeat_effects(run, "has started a child under the previous version of flarestep")
-    is_still = instance.status.state.finished or instance.word == "paused"
-    if not (is_still and instance.shows_whole_history):
+    if not (instance.is_still and instance.shows_whole_history):
         raise would_repeat_effects(run, "may have begun a side effect")

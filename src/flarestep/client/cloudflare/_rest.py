@@ -17,7 +17,7 @@ from flarestep.client._keys import host_keys
 from flarestep.client._reply import REPEATABLE, Reply, UnconfirmedError
 from flarestep.client._transport import DEFAULT_RETRY, Transport, path_segment
 from flarestep.client.cloudflare._allowance import allowance_of
-from flarestep.client.cloudflare._closing import is_errand_id
+from flarestep.client.cloudflare._errands import is_errand_id
 from flarestep.client.cloudflare._instances import Change, Instance, InstanceAdapter
 from flarestep.client.cloudflare._listing import LARGEST_PAGE, Listing
 from flarestep.client.cloudflare._rest_steps import KINDS, decoded, explains_a_block, is_cut, log_step

@@ -20,18 +20,21 @@ class StepLog:
         self._first_claim: StepInfo | None = None
         self.sealed_attempts: list[tuple[StepInfo, Failure, datetime | None]] = []
         self.is_undoing = self.began_in_version_1 = False
+        self._has_marked_step = False
 
     def entry(self, kind: StepKind, logged_name: str, config: Any = None) -> StepInfo | None:
         """The step that a log entry belongs to. A claim only marks the step that it is for."""
         name = without_occurrence(logged_name)
         self.is_undoing = self.is_undoing or kind == "undo"
-        self.began_in_version_1 = self.began_in_version_1 or (kind == "step" and origin_of(config) == "version 1")
+        origin = origin_of(config) if kind == "step" else "unknown"
+        self.began_in_version_1 = self.began_in_version_1 or origin == "version 1"
+        self._has_marked_step = self._has_marked_step or origin in ("plain", "undoable")
         is_claim = kind == "step" and name.endswith(CLAIM_MARK)
         name = name.removesuffix(CLAIM_MARK) if is_claim else name
         initial: Literal["waiting", "running"] = "waiting" if kind in ("sleep", "wait") else "running"
         step = self._steps.setdefault((kind, name), StepInfo(name, kind, initial))
         step.side_effect = step.side_effect or is_claim
-        step.undoable = step.undoable or (kind == "step" and origin_of(config) == "undoable")
+        step.undoable = step.undoable or origin == "undoable"
         return None if is_claim else step
 
     def note_claim(self, logged_name: str, error: Any, output: Any) -> None:
@@ -72,6 +75,11 @@ class StepLog:
         """Only while nothing has begun after it, since a restart from there would erase that too."""
         last = self._last_begun
         return last.name if last is not None and closing.is_retry_point(last.name) else None
+
+    @property
+    def worker_runs_errands(self) -> bool:
+        """Any other Worker, such as one in TypeScript, would take an errand for a run."""
+        return self._has_marked_step or self.retry_point is not None
 
     @property
     def has_just_been_retried(self) -> bool:

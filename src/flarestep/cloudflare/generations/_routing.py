@@ -30,7 +30,7 @@ class Instances(Protocol):
 
     async def send_event(self, run: RunAddress, event_type: str, event: Event) -> None: ...
 
-    async def control_instance(self, run: RunAddress, action: Action, instance: Instance) -> None: ...
+    async def control_instance(self, run: RunAddress, action: Action, instance: Instance) -> bool: ...
 
 
 class Routing:
@@ -120,23 +120,24 @@ class Routing:
     async def control(self, run: RunAddress, action: Action) -> None:
         seen = await self._look_unless_routed(run)
         if seen is not None and (seen.history.envelope is not None or action is not Action.CANCEL):
-            return await self._instances.control_instance(run, action, seen)
+            await self._instances.control_instance(run, action, seen)
+            return
 
         async def control_at(at: RunAddress) -> None:
-            await self._instances.control_instance(at, action, _as_run(run, await self._instances.look_at(at), []))
+            if await self._instances.control_instance(at, action, _as_run(run, await self._instances.look_at(at), [])):
+                await self._ask(key_of(run), Reopen(run, at))
 
         if action is Action.CANCEL:
             if (where := await self._ask(key_of(run), Cancel(run))).fate is Fate.COMPLETE:
                 raise has_ended(run, "be cancelled")
-            return await self._once_started(run, where, control_at)
+            await self._once_started(run, where, control_at)
+            return
         where = await self._ask(key_of(run), Locate(run))
         while True:
             try:
                 await self._once_started(run, where, control_at)
-                if action is Action.RETRY:  # its errand has told the coordinator
-                    return None
                 if action not in (Action.PAUSE, Action.RESUME):
-                    return await self._ask(key_of(run), Reopen(run, where.instance))
+                    return
                 refusal = None
             except SendError as error:
                 refusal = error
@@ -144,7 +145,7 @@ class Routing:
             if where.instance == before:  # or else it has handed the run on meanwhile, and the next one is meant
                 if refusal is not None:
                     raise refusal
-                return None
+                return
 
     async def _once_started(
         self, run: RunAddress, where: Whereabouts, request: Callable[[RunAddress], Awaitable[None]]

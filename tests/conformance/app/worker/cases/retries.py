@@ -110,3 +110,14 @@ async def chat(ctx: Context, heard: list[str]) -> list[str]:
         await ctx.step("reply", reply, message)
         heard = [*heard, message]
     await ctx.continue_as_new(heard)
+
+
+@workflow("retries/stuck-before-a-charge")
+async def stuck_before_a_charge(ctx: Context, how: str) -> None:
+    """It fails, waits or ends before any side effect, so it may be restarted. Once repaired, it charges at once."""
+    if how == "failed":
+        await ctx.step("ship", ship)
+    elif not await ctx.step("look", journal.count, "repaired"):
+        return await checkpoint(ctx) if how == "waiting" else None
+    await ctx.step("charge", journal.note, "charge", side_effect=True)
+    await checkpoint(ctx)
