@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from flarestep.client._batches import Results, creation_json, split_batches
 from flarestep.client._reply import REPEATABLE, UnconfirmedError
-from flarestep.client.cloudflare._instances import Change, Instance, InstanceAdapter
+from flarestep.client.cloudflare._instances import Change, InstanceAdapter
+from flarestep.client.cloudflare._look import Instance
 from flarestep.client.cloudflare._wording import refusal_in
 from flarestep.cloudflare._keys import NO_SECRETS, worker_keys
 from flarestep.cloudflare._platform import platform, read_member

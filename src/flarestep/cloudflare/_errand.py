@@ -3,7 +3,7 @@
 from http import HTTPStatus
 
 from flarestep.client.cloudflare._errands import Errand, Report, overtaken
-from flarestep.client.cloudflare._instances import Instance, check_restartable, check_retryable
+from flarestep.client.cloudflare._look import Instance, check_restartable, check_retryable
 from flarestep.cloudflare._binding import BindingAdapter
 from flarestep.cloudflare.generations._mail import key_of
 from flarestep.cloudflare.generations._requests import Look, Reopen

@@ -18,8 +18,9 @@ from flarestep.client._reply import REPEATABLE, Reply, UnconfirmedError
 from flarestep.client._transport import DEFAULT_RETRY, Transport, path_segment
 from flarestep.client.cloudflare._allowance import allowance_of
 from flarestep.client.cloudflare._errands import is_errand_id
-from flarestep.client.cloudflare._instances import Change, Instance, InstanceAdapter
+from flarestep.client.cloudflare._instances import Change, InstanceAdapter
 from flarestep.client.cloudflare._listing import LARGEST_PAGE, Listing
+from flarestep.client.cloudflare._look import Instance
 from flarestep.client.cloudflare._rest_steps import KINDS, decoded, explains_a_block, is_cut, log_step
 from flarestep.client.cloudflare._step_log import StepLog
 from flarestep.client.cloudflare._wording import refusal_in

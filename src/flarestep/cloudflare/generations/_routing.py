@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from http import HTTPStatus
 from typing import Protocol
 
-from flarestep.client.cloudflare._instances import Instance
+from flarestep.client.cloudflare._look import Instance
 from flarestep.cloudflare.generations._mail import key_of
 from flarestep.cloudflare.generations._requests import Cancel, Locate, Look, Reopen, Send, Whereabouts
 from flarestep.core.model._envelope import Envelope, RunAddress
