@@ -20,6 +20,8 @@ from flarestep import (
     workflow,
 )
 from flarestep.client.cloudflare._errands import is_errand_id
+from flarestep.client.cloudflare._rest_steps import log_step
+from flarestep.client.cloudflare._step_log import StepLog
 from flarestep.cloudflare._subscription import Reading
 from flarestep.core.define._awaited import awaited_types, computes_a_type
 from flarestep.testing import FakeWorkflowBinding
@@ -277,6 +279,20 @@ async def test_a_run_that_the_first_release_began_can_be_retried_if_it_fails_now
         await run.retry()
         assert await run.result(timeout=10) == ["steps", "job", 1, "other", 2, [3, 4], 5]
         assert stored.calls == []
+
+
+@pytest.mark.parametrize(
+    ("timeout", "output", "expected"),
+    [
+        pytest.param(659_998, None, True, id="begun by this release"),
+        pytest.param(660_000, '{"v":1,"at":1,"value":"paid"}', True, id="finished by the first release"),
+        pytest.param(660_000, '{"paid":true}', False, id="another SDK's"),
+    ],
+)
+def test_an_errand_goes_only_to_a_worker_that_a_step_shows_to_be_flaresteps(timeout, output, expected):
+    entry = {"type": "step", "name": "pay-1", "config": {"timeout": timeout}, "output": output}
+    log_step(log := StepLog(), entry | {"success": output and True})
+    assert log.worker_runs_errands is expected
 
 
 class Kind(StrEnum):

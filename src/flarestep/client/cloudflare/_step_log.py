@@ -79,7 +79,7 @@ class StepLog:
     @property
     def worker_runs_errands(self) -> bool:
         """Any other Worker, such as one in TypeScript, would take an errand for a run."""
-        return self._has_marked_step or self.retry_point is not None
+        return self._has_marked_step or self.retry_point is not None or any(step.record for step in self.entries)
 
     @property
     def has_just_been_retried(self) -> bool:
