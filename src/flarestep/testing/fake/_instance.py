@@ -178,7 +178,8 @@ class FakeInstance:
         tasks = {*self._tasks, *(task for step in self._steps for task in step.tasks)} - {asyncio.current_task()}
         for task in tasks:
             task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        # Shielded, since one of them may be stopping the instance too, and so waiting for this task.
+        await asyncio.shield(asyncio.gather(*tasks, return_exceptions=True))
         self.rollbacks = {}
 
     async def crash(self) -> None:
@@ -208,7 +209,9 @@ class FakeInstance:
             raise limits.binding_error(
                 "instance.cannot_terminate", "Cannot terminate instance since its on a finite state"
             )
-        await asyncio.shield(self._spawn(self._terminate(bool(options and options.get("rollback")))))
+        await asyncio.wait([terminating := self._spawn(self._terminate(bool(options and options.get("rollback"))))])
+        if not (terminating.cancelled() and self.is_finished):  # or else another terminate has done the job
+            terminating.result()
 
     async def _terminate(self, rollback: bool) -> None:
         if rollback:
