@@ -187,10 +187,17 @@ def test_a_restart_is_refused_when_steps_are_missing_from_the_history(rest, api)
 
 
 def test_a_restart_that_cannot_read_the_history_does_not_leave_the_run_paused(rest, api):
-    api.faults.extend([instance("running"), None, instance("paused"), *[Answer(503)] * 3])
+    api.faults.extend([*[instance("running")] * 2, None, instance("paused"), *[Answer(503)] * 3])
     with pytest.raises(SendError, match="503"):
         rest.get("a", "wf_1").restart()
     assert changes(api) == ["pause", "resume"]
+
+
+def test_a_restart_of_a_run_that_has_charged_does_not_pause_it(rest, api):
+    api.faults.extend([instance("running", step("charge@claim"))] * 2)
+    with pytest.raises(SendError, match="has begun a side effect"):
+        rest.get("a", "wf_1").restart()
+    assert changes(api) == []
 
 
 def test_a_refused_restart_keeps_a_pause_that_an_operator_asked_for(rest, api):

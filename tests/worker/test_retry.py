@@ -20,8 +20,7 @@ from flarestep import (
     workflow,
 )
 from flarestep.client.cloudflare._errands import is_errand_id
-from flarestep.client.cloudflare._rest_steps import log_step
-from flarestep.client.cloudflare._step_log import StepLog
+from flarestep.cloudflare._binding import BindingAdapter
 from flarestep.cloudflare._subscription import Reading
 from flarestep.core.define._awaited import awaited_types, computes_a_type
 from flarestep.testing import FakeWorkflowBinding
@@ -281,18 +280,30 @@ async def test_a_run_that_the_first_release_began_can_be_retried_if_it_fails_now
         assert stored.calls == []
 
 
-@pytest.mark.parametrize(
-    ("timeout", "output", "expected"),
-    [
-        pytest.param(659_998, None, True, id="begun by this release"),
-        pytest.param(660_000, '{"v":1,"at":1,"value":"paid"}', True, id="finished by the first release"),
-        pytest.param(660_000, '{"paid":true}', False, id="another SDK's"),
-    ],
-)
-def test_an_errand_goes_only_to_a_worker_that_a_step_shows_to_be_flaresteps(timeout, output, expected):
-    entry = {"type": "step", "name": "pay-1", "config": {"timeout": timeout}, "output": output}
-    log_step(log := StepLog(), entry | {"success": output and True})
-    assert log.worker_runs_errands is expected
+async def test_a_restart_that_is_slow_to_arrive_repeats_no_charge_of_a_run_that_had_made_no_step(monkeypatch):
+    async with serving(shop := Shop()) as fake:
+        run, shop.is_open = await fake.client.dispatch(packing, delay="1m"), True
+        await fake.settle()
+        create = BindingAdapter._create_errand
+
+        async def create_late(*arguments):
+            await run.resume()
+            await fake.advance("2m")
+            return await create(*arguments)
+
+        monkeypatch.setattr(BindingAdapter, "_create_errand", create_late)
+        with pytest.raises(SendError, match="Another caller has"):
+            await run.restart()
+        await fake.advance("2m")
+        assert shop.calls == ["charge", "ship"]
+
+
+async def test_cancels_that_reach_the_engine_together_both_return():
+    async with serving(Shop()) as fake:
+        run = await fake.client.dispatch(order)
+        await fake.settle()
+        await asyncio.wait_for(asyncio.gather(run.cancel(), run.cancel()), 1)
+        assert (await run.status()).state is State.CANCELLED
 
 
 class Kind(StrEnum):

@@ -8,7 +8,13 @@ from itertools import count
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from flarestep.client.cloudflare._errands import Errand, Report, Task, overtaken
-from flarestep.client.cloudflare._look import Instance, check_restartable, check_retryable, describe_instance
+from flarestep.client.cloudflare._look import (
+    Instance,
+    check_has_no_effects,
+    check_restartable,
+    check_retryable,
+    describe_instance,
+)
 from flarestep.client.cloudflare._step_log import StepLog
 from flarestep.core.model._answers import LOOK_AGAIN, is_nudge
 from flarestep.core.model._envelope import Envelope, RunAddress
@@ -195,7 +201,7 @@ class InstanceAdapter(ABC):
             raise conflict(f"The {run} is being undone, and a restart would cut that short. Wait until it ends.")
         if not may_repeat_effects:
             seen = await self._halt_for_restart(run, instance)
-            if seen.log is not None and seen.log.worker_runs_errands:
+            if seen.is_flaresteps:
                 await self._send_errand(run, "restart", seen)
                 return False
         await self._change(run, "restart")
@@ -205,6 +211,8 @@ class InstanceAdapter(ABC):
         """A live run is paused first, or an effect could begin between the look at its history and the restart."""
         pausing = not instance.status.state.finished and instance.word not in ("paused", "waitingForPause")
         if pausing:
+            # Not if it is going to be refused: a pause and a resume can make the engine run an undo twice.
+            check_has_no_effects(run, await self._look(run, every_step=True))
             await self._pause(run, instance)
         try:
             halted = await self._await_change(run, instance, "queued", "running", "waiting", "waitingForPause")

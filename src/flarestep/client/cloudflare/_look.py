@@ -11,7 +11,7 @@ from flarestep.core.model._envelope import Envelope, RunAddress
 from flarestep.core.model._failure import Failure, cancelled_with, undo_missing
 from flarestep.core.model._holds import Hold, explanations_among, hold_at
 from flarestep.core.model._keys import Role, StepKey
-from flarestep.core.model._params import read_params
+from flarestep.core.model._params import is_envelope, read_params
 from flarestep.core.model._refusals import has_been_undone, has_not_failed, would_repeat_effects
 from flarestep.core.model._skipped import skipped_among
 from flarestep.core.model._status import DELAYED_START, History, Pending, RunStatus, State, StepInfo
@@ -37,6 +37,8 @@ class Instance(NamedTuple):
     """False if only silence shows that the history ends here, which is too little for a restart."""
     is_superseded: bool = False
     """Whether it has handed its run on to a later generation. It then says nothing of how the run stands."""
+    is_flaresteps: bool = False
+    """Whether its params or its steps show that. Any other Workflow would take an errand for a run."""
     log: StepLog | None = None
     """With the marks that the history leaves out. Only after a look at every step is it known which came last."""
 
@@ -106,6 +108,7 @@ def describe_instance(
         is_undoing,
         log.began_in_version_1,
         is_superseded=is_superseded,
+        is_flaresteps=log.has_marked_step or log.retry_point is not None or is_envelope(params),
         log=log,
     )
 
@@ -146,9 +149,13 @@ def check_retryable(run: RunAddress, instance: Instance) -> None:
     )
 
 
-def check_restartable(run: RunAddress, instance: Instance) -> None:
+def check_has_no_effects(run: RunAddress, instance: Instance) -> None:
     if any(step.side_effect for step in instance.history.steps):
         raise would_repeat_effects(run)
+
+
+def check_restartable(run: RunAddress, instance: Instance) -> None:
+    check_has_no_effects(run, instance)
     # A restart erases the signs that the ids of its children were made without a salt.
     if instance.began_in_version_1 and any(StepKey.parse(s.name).role in _CHILD_ROLES for s in instance.history.steps):
         raise would_repeat_effects(run, "has started a child under the previous version of flarestep")

@@ -19,8 +19,7 @@ class StepLog:
         self._steps: dict[tuple[StepKind, str], StepInfo] = {}
         self._first_claim: StepInfo | None = None
         self.sealed_attempts: list[tuple[StepInfo, Failure, datetime | None]] = []
-        self.is_undoing = self.began_in_version_1 = False
-        self._has_marked_step = False
+        self.is_undoing = self.began_in_version_1 = self.has_marked_step = False
 
     def entry(self, kind: StepKind, logged_name: str, config: Any = None) -> StepInfo | None:
         """The step that a log entry belongs to. A claim only marks the step that it is for."""
@@ -28,7 +27,7 @@ class StepLog:
         self.is_undoing = self.is_undoing or kind == "undo"
         origin = origin_of(config) if kind == "step" else "unknown"
         self.began_in_version_1 = self.began_in_version_1 or origin == "version 1"
-        self._has_marked_step = self._has_marked_step or origin in ("plain", "undoable")
+        self.has_marked_step = self.has_marked_step or origin in ("plain", "undoable")
         is_claim = kind == "step" and name.endswith(CLAIM_MARK)
         name = name.removesuffix(CLAIM_MARK) if is_claim else name
         initial: Literal["waiting", "running"] = "waiting" if kind in ("sleep", "wait") else "running"
@@ -75,11 +74,6 @@ class StepLog:
         """Only while nothing has begun after it, since a restart from there would erase that too."""
         last = self._last_begun
         return last.name if last is not None and closing.is_retry_point(last.name) else None
-
-    @property
-    def worker_runs_errands(self) -> bool:
-        """Any other Worker, such as one in TypeScript, would take an errand for a run."""
-        return self._has_marked_step or self.retry_point is not None or any(step.record for step in self.entries)
 
     @property
     def has_just_been_retried(self) -> bool:
