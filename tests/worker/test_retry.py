@@ -217,12 +217,13 @@ async def test_a_retry_that_cloudflare_drops_can_be_asked_for_again(monkeypatch)
         await run.result(timeout=10)
 
 
-async def test_a_retry_that_has_to_queue_says_so_and_takes_effect_later():
+@pytest.mark.parametrize("task", ["retry", "restart"])
+async def test_an_errand_that_has_to_queue_says_so_and_takes_effect_later(task):
     async with serving(shop := Shop()) as fake:
         run, shop.is_open = await failed(fake), True
         with fake.at_capacity(), pytest.raises(SendError, match="is queued") as raised:
-            await run.retry()
-        assert raised.value.retryable
+            await getattr(run, task)()
+        assert raised.value.retryable is (task == "retry")
         await fake.advance("1m")
         assert (await run.status()).state is State.COMPLETE
 
@@ -296,6 +297,23 @@ async def test_a_restart_that_is_slow_to_arrive_repeats_no_charge_of_a_run_that_
             await run.restart()
         await fake.advance("2m")
         assert shop.calls == ["charge", "ship"]
+
+
+async def test_a_restart_whose_errand_is_created_twice_is_made_once(monkeypatch):
+    async with serving(shop := Shop()) as fake:
+        run, shop.is_open = await fake.client.dispatch(bare), True
+        await run.result(timeout=10)
+        create = BindingAdapter._create_errand
+
+        async def create_again_as_after_a_lost_reply(*arguments):
+            monkeypatch.undo()
+            await create(*arguments)
+            return await create(*arguments)
+
+        monkeypatch.setattr(BindingAdapter, "_create_errand", create_again_as_after_a_lost_reply)
+        await run.restart()
+        await fake.advance("1m")
+        assert shop.calls == ["ship", "ship"]
 
 
 async def test_cancels_that_reach_the_engine_together_both_return():

@@ -19,8 +19,8 @@ async def run_errand(adapter: BindingAdapter, errand: Errand) -> Report:
     except SendError as refusal:
         if refusal.status_code != HTTPStatus.CONFLICT:
             raise
-        return Report(errand.task, str(refusal))
-    return Report(errand.task, None)
+        return Report(errand.task, errand.nonce, str(refusal))
+    return Report(errand.task, errand.nonce, None)
 
 
 async def _retry(adapter: BindingAdapter, errand: Errand, seen: Instance) -> None:

@@ -24,6 +24,8 @@ class Errand(NamedTuple):
     instance_id: str
     retry_point: str | None
     """The instance's, as the caller saw it. Each has errands of its own, which act only while it is there."""
+    nonce: str
+    """By it a caller knows its own errand, even if Cloudflare's reply to the creation was lost."""
 
     @classmethod
     def read(cls, params: Any) -> "Errand":
@@ -45,6 +47,7 @@ class Report(NamedTuple):
     """An errand's output."""
 
     task: Task
+    nonce: str
     refusal: str | None
 
 

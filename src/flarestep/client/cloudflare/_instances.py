@@ -1,12 +1,14 @@
 """What the REST API and a Worker's binding have in common: Cloudflare instances, seen as runs."""
 
 import asyncio
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import count
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+from flarestep.client._reply import UnconfirmedError
 from flarestep.client.cloudflare._errands import Errand, Report, Task, overtaken
 from flarestep.client.cloudflare._look import (
     Instance,
@@ -228,27 +230,36 @@ class InstanceAdapter(ABC):
         return seen
 
     async def _send_errand(self, run: RunAddress, task: Task, instance: Instance) -> None:
-        errand = Errand(task, instance.status.workflow, run.instance_id, instance.retry_point)
+        errand = Errand(task, instance.status.workflow, run.instance_id, instance.retry_point, os.urandom(8).hex())
+        try:
+            report = await self._await_report(run, errand, instance)
+        except SendError as error:
+            if not error.retryable:
+                raise
+            if task == "restart":  # a second one would run the steps once more
+                raise UnconfirmedError(str(error), error.status_code) from None
+            raise SendError(f"{error} Asking again is safe.", retryable=True, status_code=error.status_code) from None
+        if report.refusal is not None:
+            raise conflict(report.refusal)
+        if report.task != task:
+            raise overtaken(run, task)
+
+    async def _await_report(self, run: RunAddress, errand: Errand, instance: Instance) -> Report:
+        """Its own, unless another has dealt with the same failure, which can be left behind only once."""
         for number in count(1):
             address = run._replace(instance_id=errand.id(number))
-            is_own = await self._create_errand(address, errand.params_json)
+            is_new = await self._create_errand(address, errand.params_json)
             status = (await self._await_change(address, instance._replace(word="queued"), *_UNDER_WAY)).status
-            if not status.state.finished:
-                message = f"The {task} of {run} is queued, and takes effect once Cloudflare has a slot for it."
-                raise SendError(f"{message} Asking again is safe.", retryable=True)
-            report = Report(*loads(status.output_json or "")) if status.state is State.COMPLETE else None
-            if is_own:
-                if report is None:
-                    message = f"Cloudflare could not {task} {run}: {status.error}"
-                    raise SendError(f"{message} Check its status, and try again.", retryable=True)
-                if report.refusal is not None:
-                    raise conflict(report.refusal)
-                return
-            if errand.retry_point is not None and report is not None and report.refusal is None:
-                # A failure is left behind only once, so that errand has answered every request about it.
-                if report.task != task:
-                    raise overtaken(run, task)
-                return
+            if status.state is State.COMPLETE:
+                report = Report(*loads(status.output_json or ""))
+                if report.nonce == errand.nonce or (errand.retry_point is not None and report.refusal is None):
+                    return report
+            elif not status.state.finished:
+                message = f"The {errand.task} of {run} is queued, and takes effect once Cloudflare has a slot for it."
+                raise SendError(message, retryable=True)
+            elif is_new:
+                raise SendError(f"Cloudflare could not {errand.task} {run}: {status.error}", retryable=True)
+        raise AssertionError
 
 
 def _lacks_keys() -> SealedError:
