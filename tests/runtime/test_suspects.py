@@ -8,12 +8,16 @@ import pytest
 from flarestep import Context, Registry, Retry, RunStatus, Runtime, State, workflow
 
 
+async def all_have_ended(runs):
+    return all([(await run.status()).state.finished for run in runs])
+
+
 class Fleet:
     """One worker at a time, which is started again whenever a run kills it."""
 
     def __init__(self, store, clock, **options):
         self.store, self.clock, self.options = store, clock, options
-        self.killed, self.crashes = asyncio.Event(), 0
+        self.killed, self.crashes, self.idle_workers = asyncio.Event(), 0, 0
         self.active, self.victims, self.undone = set(), Counter(), []
 
         @workflow("job", step_retry=Retry(attempts=1))
@@ -45,9 +49,11 @@ class Fleet:
     async def serve_all(self, kinds):
         async with Runtime([self.job], self.store) as producer:
             runs = await producer.client.dispatch_many(self.job, kinds)
-            while await self.serve_until_killed():
-                self.crashes += 1
+            # What a killed worker had already sent to the store can land after the clock has moved, and renew a lease.
+            while (was_killed := await self.serve_until_killed()) or not await all_have_ended(runs):
+                self.crashes, self.idle_workers = self.crashes + was_killed, self.idle_workers + (not was_killed)
                 assert self.crashes < 100
+                assert self.idle_workers <= self.crashes
                 self.clock.advance("1m")
             return [await run.status() for run in runs]
 

@@ -51,7 +51,8 @@ async def failing(ctx: Context):
 async def mapped(ctx: Context, plan: dict):
     async def work(item: int) -> int:
         await note(f"+{item}")
-        await (gate("open") if item == plan.get("slow") else asyncio.sleep(0.01 * (item % 3)))
+        is_held = plan.get("slow") is not None and item in (plan["slow"], 20, 21)  # so the map cannot run out meanwhile
+        await (gate("open") if is_held else asyncio.sleep(0.01 * (item % 3)))
         await note(f"-{item}")
         if item in plan.get("failing", ()):
             raise CardDeclined(code=item)
