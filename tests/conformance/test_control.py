@@ -123,3 +123,19 @@ async def test_restart_refuses_to_repeat_an_effect_unless_told_to(backend):
     assert (await backend.journal(run)).count("fire") == 1
     await run.restart(repeat_effects=True)
     await backend.until_noted(run, "fire", times=2)
+
+
+async def test_a_resume_that_lets_a_blocked_run_end_at_once_is_not_refused(self_hosted, monkeypatch):
+    backend, adapter = self_hosted, self_hosted.client.adapter
+    run = await backend.start("second/alerts/order", "bug")
+    await backend.until(run, State.BLOCKED)
+    await backend.write(run, "mended")
+    send_event = adapter.send_event
+
+    async def send_and_let_it_end(*arguments):
+        await send_event(*arguments)
+        await backend.until(run, State.COMPLETE)
+
+    monkeypatch.setattr(adapter, "send_event", send_and_let_it_end)
+    await run.resume()
+    assert (await run.status()).state is State.COMPLETE

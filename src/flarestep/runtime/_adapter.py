@@ -19,7 +19,14 @@ from flarestep.core.model._envelope import Envelope, RunAddress
 from flarestep.core.model._failure import Failure
 from flarestep.core.model._holds import read_holds
 from flarestep.core.model._records import earlier_errors_of, value_in
-from flarestep.core.model._refusals import has_been_undone, has_ended, has_not_failed, no_such_run, would_repeat_effects
+from flarestep.core.model._refusals import (
+    has_been_undone,
+    has_ended,
+    has_not_failed,
+    may_have_ended,
+    no_such_run,
+    would_repeat_effects,
+)
 from flarestep.core.model._skipped import SkippedEvent
 from flarestep.core.model._status import (
     TROUBLED,
@@ -193,10 +200,7 @@ class StoreAdapter:
             case Action.PAUSE:
                 _enforce(await store.pause(run_id), run, "be paused")
             case Action.RESUME:
-                for hold in read_holds((await self._read(run)).holds):
-                    if hold.blocks:
-                        await self.send_event(run, hold.event_type, make_event(LOOK_AGAIN))
-                _enforce(await store.resume(run_id), run, "be resumed")
+                await self._resume(run)
             case Action.RETRY:
                 _enforce(await self._retry(run), run, "be retried")
             case _:
@@ -204,6 +208,14 @@ class StoreAdapter:
                 if not repeat and await self._started_runs_untracked(run):
                     raise would_repeat_effects(run, "started runs that may since have been pruned")
                 _enforce(await store.restart(run_id, uuid.uuid4().hex, repeat_effects=repeat), run, "be restarted")
+
+    async def _resume(self, run: RunAddress) -> None:
+        holds = [hold for hold in read_holds((await self._read(run)).holds) if hold.blocks]
+        for number, hold in enumerate(holds):
+            with may_have_ended(number > 0):
+                await self.send_event(run, hold.event_type, make_event(LOOK_AGAIN))
+        with may_have_ended(bool(holds)):
+            _enforce(await self._store.resume(run.instance_id), run, "be resumed")
 
     async def _retry(self, run: RunAddress) -> Verdict:
         while (row := await self._read(run)).state is State.FAILED:

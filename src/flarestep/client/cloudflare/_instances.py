@@ -20,7 +20,7 @@ from flarestep.client.cloudflare._look import (
 from flarestep.client.cloudflare._step_log import StepLog
 from flarestep.core.model._answers import LOOK_AGAIN, is_nudge
 from flarestep.core.model._envelope import Envelope, RunAddress
-from flarestep.core.model._refusals import has_ended
+from flarestep.core.model._refusals import has_ended, may_have_ended
 from flarestep.core.model._status import History, RunStatus, State
 from flarestep.core.model._unreadable import readable_history, readable_status
 from flarestep.core.ports import Action, Event, make_event
@@ -158,8 +158,8 @@ class InstanceAdapter(ABC):
             is_paused = True
         if is_paused:
             await self._change(run, "resume")
-        for hold in holds:
-            if hold.state != "limit":
+        for number, hold in enumerate(hold for hold in holds if hold.state != "limit"):
+            with may_have_ended(is_paused or number > 0):
                 await self.send_event(run, hold.event_type, make_event(LOOK_AGAIN))
         # Until the run has looked again it still shows as blocked, which would end a `result()` that comes next.
         for seconds in _LOOKING_SECONDS if holds else ():

@@ -1,5 +1,9 @@
 """Why a backend turns a request about a run down, in the same words everywhere."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
+
 from flarestep.core.model._envelope import RunAddress
 from flarestep.core.values._errors import NotFoundError, SendError, conflict
 
@@ -12,6 +16,16 @@ def no_such_run(run: RunAddress) -> NotFoundError:
 
 def has_ended(run: RunAddress, request: str) -> SendError:
     return conflict(f"The {run} has ended or is being undone, so it cannot {request}. Check its status.")
+
+
+@contextmanager
+def may_have_ended(is_under_way: bool) -> Iterator[None]:
+    """For the later parts of a resume. The first may have let the run go on to its end, and that is no refusal."""
+    try:
+        yield
+    except SendError as error:
+        if not (is_under_way and error.status_code == HTTPStatus.CONFLICT):
+            raise
 
 
 def has_not_failed(run: RunAddress) -> SendError:
