@@ -9,8 +9,9 @@ import re
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from flarestep.core.model._envelope import RunAddress
+from flarestep.core.model._wire import decoded
 from flarestep.core.values._errors import SendError, conflict
-from flarestep.core.values._json import dumps, loads
+from flarestep.core.values._json import dumps
 from flarestep.core.values._names import digest
 
 Task: TypeAlias = Literal["retry", "restart"]
@@ -29,7 +30,7 @@ class Errand(NamedTuple):
 
     @classmethod
     def read(cls, params: Any) -> "Errand":
-        return cls(*(loads(params) if isinstance(params, str) else params)["payload"])
+        return cls(*decoded(params)["payload"])
 
     @property
     def instance(self) -> RunAddress:

@@ -21,13 +21,13 @@ from flarestep.client.cloudflare._errands import is_errand_id
 from flarestep.client.cloudflare._instances import Change, InstanceAdapter
 from flarestep.client.cloudflare._listing import LARGEST_PAGE, Listing
 from flarestep.client.cloudflare._look import Instance
-from flarestep.client.cloudflare._rest_steps import KINDS, decoded, explains_a_block, is_cut, log_step
+from flarestep.client.cloudflare._rest_steps import KINDS, explains_a_block, is_cut, log_step
 from flarestep.client.cloudflare._step_log import StepLog
 from flarestep.client.cloudflare._wording import refusal_in
 from flarestep.core.model._envelope import Envelope, RunAddress
 from flarestep.core.model._refusals import has_ended, no_such_run
 from flarestep.core.model._status import RunFilter, RunPage, RunStatus, State
-from flarestep.core.model._wire import read_time
+from flarestep.core.model._wire import decoded, read_time
 from flarestep.core.ports import Event
 from flarestep.core.values._durations import Duration, to_iso
 from flarestep.core.values._errors import InvalidInputError, NotFoundError, SendError, WorkflowError, unsupported

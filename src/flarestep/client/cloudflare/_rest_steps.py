@@ -1,23 +1,15 @@
 """Reads the steps of an instance as the REST API lists them."""
 
-from contextlib import suppress
 from typing import Any
 
 from flarestep.client.cloudflare._marks import split_receipt, without_occurrence
 from flarestep.client.cloudflare._step_log import StepLog
 from flarestep.core.model._keys import Role, StepKey
 from flarestep.core.model._status import StepKind
-from flarestep.core.model._wire import read_error, read_time
-from flarestep.core.values._json import is_wrapped, loads, unwrap_exact
+from flarestep.core.model._wire import decoded, read_error, read_time
+from flarestep.core.values._json import is_wrapped, unwrap_exact
 
 KINDS: dict[str, StepKind] = {"step": "step", "rollback": "undo", "sleep": "sleep", "waitForEvent": "wait"}
-
-
-def decoded(value: Any) -> Any:
-    """The API's schema gives outputs as text, and its examples as values."""
-    with suppress(ValueError):
-        return loads(value) if isinstance(value, str) else value
-    return value
 
 
 def is_cut(entry: dict[str, Any]) -> bool:

@@ -1,32 +1,24 @@
 """Reads the params of a Cloudflare instance, which may have been typed by hand."""
 
-from contextlib import suppress
 from typing import Any
 
 from flarestep.core.model._envelope import Envelope, write_parsed
+from flarestep.core.model._wire import decoded
 from flarestep.core.values._errors import InvalidInputError, show
-from flarestep.core.values._json import loads
 
 _ENVELOPE_KEYS = {"name", "payload", "createdAt", "idempotencyKey"}
 _HAND_TYPED_KEYS = {"name", "workflow", "payload", "id", "metadata", "scheduledAt", "traceId"}
 _OPTION_KEYS = {"priority", "group", "tags"}
 
 
-def _parsed(params: Any) -> Any:
-    if isinstance(params, str):  # the REST API types params as JSON text
-        with suppress(ValueError):
-            return loads(params)
-    return params
-
-
 def is_envelope(params: Any) -> bool:
     """Whether a client wrote them."""
-    return isinstance(params := _parsed(params), dict) and params.keys() >= _ENVELOPE_KEYS
+    return isinstance(params := decoded(params), dict) and params.keys() >= _ENVELOPE_KEYS
 
 
 def read_params(params: Any, instance_id: str, created_at: int, sole_workflow: str | None = None) -> Envelope:
     """Accept an envelope, `{"name": ..., "payload": ...}`, or a bare payload if there is only one workflow to run."""
-    if isinstance(params := _parsed(params), dict):
+    if isinstance(params := decoded(params), dict):
         if is_envelope(params):
             return Envelope.from_wire(params, now=created_at, instance_id=instance_id)
         name = params.get("name", params.get("workflow"))

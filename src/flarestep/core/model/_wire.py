@@ -1,6 +1,7 @@
 """Statuses and histories as the dispatch endpoint sends them. The TypeScript SDK ignores the keys it does not know."""
 
 import dataclasses
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -129,3 +130,10 @@ def _write_time(moment: datetime | None) -> str | None:
 def _build(cls: Any, data: dict[str, Any]) -> Any:
     """A newer server may send more keys."""
     return cls(**{field.name: data[field.name] for field in dataclasses.fields(cls) if field.name in data})
+
+
+def decoded(value: Any) -> Any:
+    """The REST API's schema gives params and outputs as JSON text, and its examples give them as values."""
+    with suppress(ValueError):
+        return loads(value) if isinstance(value, str) else value
+    return value
